@@ -1,0 +1,1 @@
+"""Backends over torch's process groups."""

@@ -1,0 +1,288 @@
+"""The path of a checked call: switch, coalescing queue, scheduler, transport, and failure."""
+
+import contextlib
+import copy
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+from ._calls import Call
+from ._checks import Checks
+from ._diagnosis import Inquiry
+from ._errors import CommError, CommTimeoutError, MismatchError, PeerError, UnsupportedError
+from ._primitives import Shortcuts, Transfer
+from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
+from ._session import Session
+from ._switches import Switches
+from ._transfers import LocalCopy, PointToPoint, TransferWork, pair_with_self
+from ._work import Work, finished
+
+if TYPE_CHECKING:
+    from ._coalescing import Queue
+    from ._group import Group
+
+T = TypeVar("T")
+
+NO_SHORTCUTS = Shortcuts()
+# How long a closing group waits for sends that nobody waited for.
+_SEND_GRACE_SECONDS = 10.0
+
+
+class Dispatcher:
+    """All the changing state of one group on one rank."""
+
+    def __init__(self, group: "Group", session: Session) -> None:
+        self.group, self.session = group, session
+        self.switches = Switches(self.refresh, session.warned)
+        self.inquiry = Inquiry(group.store, group.rank, group.ranks, group.group_name)
+        self.failure: CommError | None = None
+        self.closed = False
+        self._off: frozenset[str] = frozenset()
+        self._skipped: set[str] = set()
+        self._collectives = 0
+        self._schedulers: dict[Group, Scheduler] = {}
+        self._transfers: set[TransferWork] = set()
+        self._prune_at = 64
+        self._plugin_shortcuts = self._idle_shortcuts = group.shortcuts()
+        self._lock = threading.RLock()
+
+    # Shortcuts bypass this class, so they are open only while it would add nothing.
+
+    def refresh(self) -> None:
+        with self._lock:
+            self._off = self.switches.off | self.session.switches.off
+            closed = {
+                field.name: field.default
+                for field in dataclasses.fields(Shortcuts)
+                if field.name.startswith(tuple(self._off - {"reduce"}))
+            }
+            self._idle_shortcuts = dataclasses.replace(self._plugin_shortcuts, **closed)  # type: ignore[arg-type]
+            self.gate_shortcuts()
+
+    def gate_shortcuts(self) -> None:
+        with self._lock:
+            shut = self.failure or self.session.queues
+            for scheduler in self._schedulers.values():
+                shut = shut or (isinstance(scheduler, ThreadScheduler) and scheduler.queued)  # type: ignore[assignment]
+            self.group._shortcuts = NO_SHORTCUTS if shut else self._idle_shortcuts
+
+    # Collectives.
+
+    def submit(self, call: Call, async_op: bool, may_queue: bool = True) -> Work | None:
+        if (queue := self._admit(call)) and may_queue:
+            return queue.add(call, async_op)
+        if async_op:
+            scheduler = self.scheduler(call.engine)
+            return scheduler.submit(
+                lambda: self.execute(call), call.name, call.result, call.tensors
+            )
+        self.scheduler(call.engine).run(lambda: self.execute(call))
+        return None
+
+    def submit_internal(self, call: Call) -> None:
+        """An exchange of the framework's own, whose result is needed now."""
+        call.internal = True
+        self.flush_block()
+        self.submit(call, async_op=False)
+
+    def flush_block(self) -> None:
+        """Runs what an open block has queued, ahead of a call that cannot be put off."""
+        if queue := self.open_queue():
+            queue.flush(async_op=False)
+
+    def is_off(self, family: str) -> bool:
+        return family in self._off
+
+    def execute(self, call: Call) -> None:
+        """Runs a collective whose turn has come."""
+        self._collectives += 1
+        if call.off:
+            self._note_skip(call)
+            call.engine.do_skip()
+        self.guard(call, call.run)
+
+    def scheduler(self, engine: "Group") -> Scheduler:
+        if engine not in self._schedulers:
+            with self._lock:
+                self._schedulers.setdefault(engine, make_scheduler(engine, self.gate_shortcuts))
+        return self._schedulers[engine]
+
+    def open_queue(self) -> "Queue | None":
+        return self.session.queues.get((threading.get_ident(), self.group))
+
+    def _admit(self, call: Call) -> "Queue | None":
+        """Settles whether the call is off, and returns the coalescing queue that it must join."""
+        self.raise_if_failed()
+        call.off = call.family in self._off and not call.internal
+        if not self.session.queues or call.internal:
+            return None
+        for (thread, group), queue in list(self.session.queues.items()):
+            if thread == threading.get_ident() and group is not self.group:
+                queue.refuse_overtaking(call)
+        return self.open_queue()
+
+    def _note_skip(self, call: Call) -> None:
+        if call.family not in self._skipped:
+            self._skipped.add(call.family)
+            self.inquiry.note("skipped", sorted(self._skipped))
+
+    # Sends and receives.
+
+    def submit_transfers(self, calls: Sequence[PointToPoint], blocking: bool) -> Sequence[Work]:
+        """Starts the transfers, or queues them. A blocking one that is queued has no handle."""
+        pair_with_self(Checks(self.group, calls[0].name), calls)
+        queues = [self._admit(call) for call in calls]
+        if queue := queues[0]:
+            return [work for call in calls if (work := queue.add(call, not blocking))]
+        for call in calls:
+            self.scheduler(call.engine).settle(call.tensors)
+        works = self.start_transfers(calls)
+        if blocking:
+            works[0].wait()
+        return works
+
+    def start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
+        works: dict[PointToPoint, Work] = {}
+        for call in calls:
+            if call.off:
+                self._note_skip(call)
+                call.run()
+                works[call] = finished(call.name, call.result)
+        live = [call for call in calls if not call.off]
+        if live:
+            transfers = self.guard(live[0], lambda: self._start(live))
+            for call in live:
+                works[call] = work = TransferWork(call, transfers[call], self._finish_transfer)
+                self._transfers.add(work)
+        if len(self._transfers) > self._prune_at:
+            self._prune_transfers()
+        return [works[call] for call in calls]
+
+    def _start(self, calls: Sequence[PointToPoint]) -> dict[PointToPoint, Transfer]:
+        transfers: dict[PointToPoint, Transfer] = {}
+        for receive, send in pair_with_self(Checks(self.group, calls[0].name), calls):
+            receive.message().tensor.data.copy_(send.message().tensor)
+            transfers[receive] = transfers[send] = LocalCopy()
+        for engine in dict.fromkeys(call.engine for call in calls if call not in transfers):
+            batch = [call for call in calls if call.engine is engine and call not in transfers]
+            started = engine.do_batch([call.message() for call in batch])
+            transfers.update(zip(batch, started, strict=True))
+        return transfers
+
+    def _finish_transfer(self, work: TransferWork) -> None:
+        def finish() -> None:
+            sender = work.transfer.wait()
+            work.sender = sender if work.sender is None else work.sender
+            work.call.finish()
+
+        # One that ended before the group failed is still good.
+        self.guard(
+            work.call, finish, even_if_failed=work.transfer.poll() is True and not self.closed
+        )
+        self._transfers.discard(work)
+
+    def _prune_transfers(self) -> None:
+        """Lets go of the transfers that ended without anybody waiting, and so of their tensors."""
+        for work in list(self._transfers):
+            if work.transfer.poll():
+                work.is_completed()
+        self._prune_at = max(64, 2 * len(self._transfers))
+
+    # Failure. The first cause stays, and every later call raises it at once.
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise copy.copy(self.failure)
+
+    def guard(self, call: Call, action: Callable[[], T], even_if_failed: bool = False) -> T:
+        if not even_if_failed:
+            self.raise_if_failed()
+        try:
+            return action()
+        except UnsupportedError:
+            raise
+        except CommError as error:
+            self.fail(self.failure or self._with_switches(error))
+            raise self._cause() from error.__cause__
+        except (TimeoutError, ConnectionError) as error:
+            self.fail(self.failure or self._investigate(call, error))
+            raise self._cause() from error
+        except BaseException as error:
+            self.abandon(f"left {call.describe()} on {error!r}")
+            raise
+
+    def abandon(self, deed: str) -> None:
+        """Fails the group on every rank, for something that this rank did."""
+        me = self.group.ranks[self.group.rank]
+        self.condemn(
+            PeerError(f"rank {me} {deed}, which ends group {self.group.group_name!r}", [me])
+        )
+
+    def condemn(self, cause: CommError) -> None:
+        """Fails the group on every rank, for a cause that the transport knows nothing of."""
+        if not self.failure:
+            self.fail(self.inquiry.announce(cause))
+
+    def fail(self, cause: CommError) -> None:
+        with self._lock:
+            if self.failure:
+                return
+            self.failure = cause
+            self.gate_shortcuts()
+        self.group.do_abort(cause)
+
+    def _cause(self) -> CommError:
+        assert self.failure
+        return copy.copy(self.failure)
+
+    def _investigate(self, call: Call, error: OSError) -> CommError:
+        # Breaking this rank's links brings the ranks that wait for it to the roll call.
+        self.group.do_abort(PeerError(f"{call.describe()} failed: {error}"))
+        peer = call.root if call.family == "p2p" else None
+        cause = self.inquiry.roll_call(self._collectives, call.describe(), peer, error)
+        return self._with_switches(cause)
+
+    def _with_switches(self, error: CommError) -> CommError:
+        """A switch that is set on some ranks only shows up as a mismatch or a timeout: say so."""
+        if not isinstance(error, MismatchError | CommTimeoutError) or "switched off" in str(error):
+            return error
+        lines = [
+            f"\n  rank {rank} has skipped calls that were switched off: {', '.join(families)}"
+            for rank, families in (self.inquiry.notes("skipped") or {}).items()
+            if isinstance(families, list)
+        ]
+        return type(error)(str(error) + "".join(lines), error.ranks)
+
+    # The end.
+
+    def close(self) -> None:
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        try:
+            for scheduler in list(self._schedulers.values()):
+                scheduler.close()
+            self._wait_for_sends()
+        finally:
+            with self._lock:
+                name = self.group.group_name
+                self.failure = self.failure or CommError(f"group {name!r} has been destroyed")
+                self.gate_shortcuts()
+            self.group.do_close()
+            self._transfers.clear()
+
+    def _wait_for_sends(self) -> None:
+        deadline = time.monotonic() + min(self.group.timeout, _SEND_GRACE_SECONDS)
+        for work in list(self._transfers):
+            if work.call.is_send and not self.failure:
+                with contextlib.suppress(CommError):  # the receiver raises, and names this rank
+                    work.wait(max(deadline - time.monotonic(), 1e-3))
+
+    def disown(self, cause: CommError) -> None:
+        """In a forked child, which has the parent's state but none of its threads."""
+        self._lock = threading.RLock()
+        self.failure, self.closed = cause, True
+        self.group._shortcuts = NO_SHORTCUTS

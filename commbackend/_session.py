@@ -1,0 +1,74 @@
+"""What one rank's groups share: the default world, the process-wide switches, and their end."""
+
+import atexit
+import os
+import sys
+import threading
+import weakref
+from typing import TYPE_CHECKING
+
+from ._errors import CommError
+from ._switches import Switchable, Switches
+
+if TYPE_CHECKING:
+    from ._backend import Backend
+    from ._coalescing import Queue
+    from ._group import Group
+
+
+class Session:
+    def __init__(self) -> None:
+        self.world: Backend | None = None
+        self.groups: list[Group] = []
+        self.warned: set[str] = set()
+        self.switches = Switches(self.refresh, self.warned)
+        self.off_by_environment: frozenset[str] = frozenset()
+        #: The open coalescing blocks, by thread and group.
+        self.queues: dict[tuple[int, Group], Queue] = {}
+        _sessions.add(self)
+
+    def refresh(self) -> None:
+        for group in list(self.groups):
+            group._dispatcher.refresh()
+
+
+_sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
+
+
+class _Current(threading.local):
+    """The process has one session, unless its ranks are threads: each of those sets its own."""
+
+    session = Session()
+
+
+current = _Current()
+
+
+class ProcessSwitches(Switchable):
+    def _own_switches(self) -> Switches:
+        return current.session.switches
+
+
+def _all_groups() -> "list[Group]":
+    return [group for session in list(_sessions) for group in reversed(session.groups)]
+
+
+@atexit.register
+def _end_groups() -> None:
+    # After a crash, waiting for async calls could take the whole timeout; the peers want the cause.
+    crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    for group in _all_groups():
+        if crash is not None:
+            group._dispatcher.abandon(f"exited on {crash!r}")
+        group.destroy_process_group()
+
+
+def _disown_groups() -> None:
+    for group in _all_groups():
+        me = group.ranks[group.rank]
+        text = f"group {group.group_name!r} belongs to rank {me}; its forked child cannot use it"
+        group._dispatcher.disown(CommError(text))
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_disown_groups)
