@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ._group import Group
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_MAX_TAG = 2**31 - 2
+_MAX_TAG = 2**31 - 3  # transports with 31-bit tags need two of their own
 
 
 class Checks:

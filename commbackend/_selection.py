@@ -60,7 +60,8 @@ class _Selection:
 
     def build(self) -> Backend:
         choices = self._choices
-        if choices[0].device is None and choices[0].name == AUTO:
+        unasked = choices[0].device is None and choices[0].name == AUTO
+        if unasked:
             usable = [name for name in _automatic() if self._obstacles.get(name, "") is None]
             devices = {"cpu"}.union(*(backend_class(name).device_types for name in usable))
             choices = [dataclasses.replace(choices[0], device=device) for device in sorted(devices)]
@@ -72,7 +73,14 @@ class _Selection:
             for choice in sorted(
                 choices, key=lambda choice: (choice.device != "cpu", choice.device)
             ):
-                engines[choice.device] = engine = self._connect(choice, inner)
+                try:
+                    engines[choice.device] = engine = self._connect(choice, inner)
+                except BackendUnavailableError as error:
+                    # More ranks than GPUs, say, must not stop a job that may only use the CPU.
+                    if not unasked or choice.device == "cpu":
+                        raise
+                    logger.warning("auto leaves out %s: %s", choice.device, error)
+                    continue
                 undo.callback(engine.destroy_process_group)
             name = ",".join(
                 f"{device}:{engine.get_backend()}" for device, engine in engines.items()
