@@ -1,0 +1,41 @@
+"""Show the versions, and each backend with what it offers or lacks."""
+
+import argparse
+
+from tabulate import tabulate
+
+from .._errors import BackendUnavailableError
+from .._registry import backend_class, backend_names, unavailable_reason
+from .._selection import COMMON_OPTIONS
+from . import machine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    hardware = machine.hardware()
+    print(", ".join(f"{name} {version}" for name, version in machine.versions().items()))
+    memory = machine.size_text(hardware["memory_bytes"])
+    print(f"{hardware['cpu']}, {hardware['cores']} cores, {memory}, {hardware['system']}\n")
+    rows = [_row(name) for name in backend_names()]
+    rows.sort(key=lambda row: row[1] != "yes")
+    headers = ["backend", "available", "devices", "options", "details"]
+    print(tabulate(rows, headers, disable_numparse=True))
+    print(f"\nEvery backend also takes: {', '.join(COMMON_OPTIONS)}")
+    return 0
+
+
+def _row(name: str) -> list[str]:
+    reason = unavailable_reason(name)
+    try:
+        cls = backend_class(name)
+    except BackendUnavailableError as error:
+        return [name, "no", "", "", str(error)]
+    try:
+        offers = [", ".join(cls.device_types), "\n".join(cls.option_parsers)]
+        facts = [f"{key}: {value}" for key, value in cls.details().items()] if not reason else []
+    except (Exception, SystemExit) as error:
+        offers, facts = ["", ""], [f"it cannot describe itself ({type(error).__name__}: {error})"]
+    return [name, "no" if reason else "yes", *offers, reason or "\n".join(facts)]
