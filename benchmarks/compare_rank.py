@@ -22,7 +22,7 @@ Calls = dict[str, tuple[Callable[..., object], tuple[Any, ...]]]
 
 class Mpi:
     def __init__(self) -> None:
-        from mpi4py import MPI
+        from mpi4py import MPI  # type: ignore[import-not-found]
 
         self.mpi, self.world = MPI, MPI.COMM_WORLD
         self.rank, self.size, self.barrier = self.world.rank, self.world.size, self.world.Barrier
@@ -78,7 +78,7 @@ class DeepSpeed(Distributed):
 
     def __init__(self, module: Any) -> None:
         import torch
-        from deepspeed.ops.op_builder import ShareMemCommBuilder
+        from deepspeed.ops.op_builder import ShareMemCommBuilder  # type: ignore[import-not-found]
 
         super().__init__(module)
         ShareMemCommBuilder().load(verbose=False).initialize(self.size, self.rank)

@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     try:
         arguments = _parser().parse_args(argv)
-        status: int = SUBCOMMANDS[arguments.subcommand].run(arguments)
+        status: int = arguments.run(arguments)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
@@ -36,8 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> Parser:
     parser = Parser(prog="commbackend", description="A pluggable communication layer for PyTorch.")
     parser.add_argument("--version", action="version", version=f"commbackend {__version__}")
-    subparsers = parser.add_subparsers(dest="subcommand", required=True)
+    subparsers = parser.add_subparsers(required=True)
     for name, module in SUBCOMMANDS.items():
         summary = module.__doc__
-        module.add_arguments(subparsers.add_parser(name, help=summary, description=summary))
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=module.run)
+        module.add_arguments(subparser)
     return parser

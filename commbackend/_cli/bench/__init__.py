@@ -117,8 +117,9 @@ def run(arguments: argparse.Namespace) -> int:
         try:
             results.backends[spec], measurements = ranks.measure(spec, plan)
         except CommError as error:
-            # What the other backends measured is still worth having.
-            print(f"commbackend: error: {spec} failed: {error}", file=sys.stderr)
+            # A CommError needs no traceback. What the other backends measure is still of use.
+            cause = error.__cause__ if isinstance(error.__cause__, CommError) else error
+            print(f"commbackend: error: {spec} failed: {cause}", file=sys.stderr)
             status = 1
         else:
             results.measurements.extend(measurements)

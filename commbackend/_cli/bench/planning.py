@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ... import ConfigError, ReduceOp
+from ... import CommError, ReduceOp
 from ..._arithmetic import meaningful_ops
 from ..._config import AUTO, _split, parse_spec
 from ..._errors import unknown_name
@@ -100,7 +100,7 @@ def backend_specs(words: Sequence[str]) -> list[str]:
             for choice in parse_spec(spec):
                 if choice.name != AUTO and (reason := unavailable_reason(choice.name)):
                     raise UsageError(f"{choice.name} is unavailable: {reason}")
-    except ConfigError as error:
+    except CommError as error:
         raise UsageError(str(error)) from None
     return list(dict.fromkeys(specs))
 

@@ -59,7 +59,7 @@ def _table(results: Results, collective: str) -> str:
         rivals = [rows[backend].seconds for backend in others if backend in rows]
         if rivals and first in rows:
             speedups.append(min(rivals) / rows[first].seconds)
-            cells.append(f"{speedups[-1]:.2f}x")
+            cells.append(_ratio(speedups[-1]))
         elif others:
             cells.append("-")
         lines.append(cells)
@@ -67,10 +67,12 @@ def _table(results: Results, collective: str) -> str:
     if speedups:
         rival = others[0] if len(others) == 1 else "the fastest of the others"
         mean, worst = statistics.geometric_mean(speedups), min(speedups)
-        text += (
-            f"\nspeed-up of {first} over {rival}: {mean:.2f}x geometric mean, {worst:.2f}x worst"
-        )
+        text += f"\nspeed-up of {first} over {rival}: {_ratio(mean)} geometric mean, {_ratio(worst)} worst"
     return text
+
+
+def _ratio(value: float) -> str:
+    return f"{value:.2f}x" if value >= 0.1 else f"{value:.2g}x"
 
 
 def _wrong(rows: list[Measurement]) -> str:
