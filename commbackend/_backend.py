@@ -12,6 +12,7 @@ from ._checks import Checks
 from ._coalescing import coalescing_block
 from ._errors import CommTimeoutError, name_ranks
 from ._objects import ObjectCollectives
+from ._store import poll
 from ._transfers import P2POp, PointToPoint
 from ._values import Timeout, parse_duration
 from ._work import Work
@@ -308,12 +309,20 @@ class Backend(ObjectCollectives):
         seconds, dispatcher = parse_duration(timeout), self._dispatcher
         dispatcher.flush_block()
         self._monitored_barriers += 1
+
+        def missing() -> list[int]:
+            reached = dispatcher.inquiry.notes("barrier") or {0: None}
+            return [rank for rank, count in reached.items() if count != self._monitored_barriers]
+
+        # The transport gives up after the group's timeout, so any time beyond it passes here.
+        spare = seconds - 0.9 * self.timeout if seconds > self.timeout else 0.0
         if not dispatcher.is_off(call.family):
             dispatcher.inquiry.note("barrier", self._monitored_barriers)
+            if spare:
+                poll(lambda: dispatcher.has_failed_anywhere() or not missing(), spare)
         work = dispatcher.submit(call, async_op=True, may_queue=False)
-        if work and not work._wait(seconds):
-            reached = dispatcher.inquiry.notes("barrier") or {0: None}
-            absent = [rank for rank, count in reached.items() if count != self._monitored_barriers]
+        if work and not work._wait(seconds - spare):
+            absent = missing()
             who = name_ranks(absent) or "a rank"
             text = f"{who} did not reach {call.name} on group {self.group_name!r}"
             dispatcher.condemn(CommTimeoutError(f"{text} within {seconds:g} s", absent))

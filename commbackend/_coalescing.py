@@ -177,7 +177,12 @@ class _Flush:
             self._run()
         elif async_op:
             uses = [tensor for call in self._calls for tensor in call.tensors]
-            return schedulers[0].submit(self._run, "the coalescing block", [], uses)
+            job = schedulers[0].submit(self._run, "the coalescing block", [], uses)
+            if transfers := [call for call in self._calls if isinstance(call, PointToPoint)]:
+                postponed = self._dispatcher.postponed
+                postponed[job] = transfers
+                job._when_done(lambda error: postponed.__delitem__(job))
+            return job
         else:
             schedulers[0].run(self._run)
         return None

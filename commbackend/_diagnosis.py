@@ -34,7 +34,7 @@ class Inquiry:
             return verdict
         others = [rank for rank in self._ranks if rank != self._ranks[self._rank]]
         suspects = [self._ranks[peer]] if peer is not None else others if len(others) == 1 else [0]
-        lost = self._blame(call, suspects, error)
+        lost = self._blame(call, suspects, isinstance(error, TimeoutError))
         return type(lost)(
             f"{lost}\n  (the store, hosted by rank 0 or the launcher, is silent)", suspects
         )
@@ -54,27 +54,32 @@ class Inquiry:
     def _hold_roll_call(
         self, number: int, call: str, peer: int | None, error: OSError
     ) -> CommError:
-        keys = self._keys("broke")
-        self._store.set(keys[self._rank], json.dumps([number, call, peer]))
+        keys, timed_out = self._keys("broke"), isinstance(error, TimeoutError)
+        self._store.set(keys[self._rank], json.dumps([number, call, timed_out]))
         awaited = keys if peer is None else [keys[peer]]
         poll(lambda: self._store.check(awaited) or self._store.check(["cause"]), _GRACE_SECONDS)
         reports = dict(zip(self._ranks, read_present(self._store, keys), strict=True))
         silent = [rank for rank, report in reports.items() if report is None]
         if peer is not None and self._ranks[peer] in silent:
             silent = [self._ranks[peer]]
+        # The first rank to time out breaks its links, which the others see as a lost connection.
+        timed_out = any(report[2] for report in reports.values() if report)
+        if not timed_out:  # a silent rank whose link is up is only busy
+            down = [self._ranks[rank] for rank in getattr(error, "suspects", ())]
+            silent = [rank for rank in silent if rank in down] or silent
         if silent:
-            return publish_cause(self._store, self._blame(call, silent, error))
+            return publish_cause(self._store, self._blame(call, silent, timed_out))
         lines = "".join(f"\n  rank {rank}: call {r[0]}, {r[1]}" for rank, r in reports.items())
         if len({tuple(report[:2]) for report in reports.values()}) > 1:
             cause: CommError = MismatchError(f"the ranks of group {self._name!r} differ{lines}")
         else:
-            kind = CommTimeoutError if isinstance(error, TimeoutError) else PeerError
+            kind = CommTimeoutError if timed_out else PeerError
             cause = kind(f"group {self._name!r} lost a link between live ranks: {error}{lines}")
         return publish_cause(self._store, cause)
 
-    def _blame(self, call: str, ranks: Sequence[int], error: OSError) -> CommError:
+    def _blame(self, call: str, ranks: Sequence[int], timed_out: bool) -> CommError:
         where = f"{call} on group {self._name!r}"
-        if isinstance(error, TimeoutError):
+        if timed_out:
             return CommTimeoutError(f"{where} timed out waiting for {name_ranks(ranks)}", ranks)
         return PeerError(f"{where} lost {name_ranks(ranks)}, which died or left", ranks)
 

@@ -44,6 +44,8 @@ class Dispatcher:
         self._collectives = 0
         self._schedulers: dict[Group, Scheduler] = {}
         self._transfers: set[TransferWork] = set()
+        #: The transfers of async coalescing blocks, with the job that will start them.
+        self.postponed: dict[Work, Sequence[PointToPoint]] = {}
         self._prune_at = 64
         self._plugin_shortcuts = self._idle_shortcuts = group.shortcuts()
         self._lock = threading.RLock()
@@ -136,12 +138,18 @@ class Dispatcher:
         queues = [self._admit(call) for call in calls]
         if queue := queues[0]:
             return [work for call in calls if (work := queue.add(call, not blocking))]
+        self.keep_transfer_order(calls)
         for call in calls:
             self.scheduler(call.engine).settle(call.tensors)
         works = self.start_transfers(calls)
         if blocking:
             works[0].wait()
         return works
+
+    def keep_transfer_order(self, calls: Sequence[PointToPoint]) -> None:
+        for job, earlier in list(self.postponed.items()):
+            if any(call.may_overtake(other) for call in calls for other in earlier):
+                job.wait()
 
     def start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
         works: dict[PointToPoint, Work] = {}
@@ -195,6 +203,9 @@ class Dispatcher:
     def raise_if_failed(self) -> None:
         if self.failure:
             raise copy.copy(self.failure)
+
+    def has_failed_anywhere(self) -> bool:
+        return bool(self.failure or self.inquiry.first_cause())
 
     def guard(self, call: Call, action: Callable[[], T], even_if_failed: bool = False) -> T:
         if not even_if_failed:

@@ -7,7 +7,8 @@ at a time and in call order, though not always on the same thread. Transfers and
 from any thread at any time.
 
 A transport that knows which rank is at fault raises a CommError. One that does not raises the
-built-in TimeoutError or ConnectionError, and the framework finds the rank.
+built-in TimeoutError or ConnectionError, and the framework finds the rank. Such an error can narrow
+the search with an attribute `suspects`, the group ranks whose connections are down.
 """
 
 import abc

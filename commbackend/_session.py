@@ -1,6 +1,7 @@
 """What one rank's groups share: the default world, the process-wide switches, and their end."""
 
 import atexit
+import ctypes
 import os
 import sys
 import threading
@@ -68,6 +69,8 @@ def _disown_groups() -> None:
         me = group.ranks[group.rank]
         text = f"group {group.group_name!r} belongs to rank {me}; its forked child cannot use it"
         group._dispatcher.disown(CommError(text))
+        # Never freed: a transport's destructor would join threads that only the parent has.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 if sys.platform != "win32":

@@ -31,6 +31,8 @@ def new_group(
     name: str | None,
     sort_ranks: bool,
 ) -> Backend:
+    if isinstance(parent, NonMember):
+        raise ValueError(f"new_group: this rank is not in group {parent.group_name!r}")
     members = _check_members(parent, parent.ranks if ranks is None else ranks, sort_ranks)
     spec_timeout = check_spec(spec).get("timeout") if spec else None
     seconds = parse_duration(timeout) if timeout is not None else spec_timeout or parent.timeout

@@ -13,6 +13,7 @@ from ._calls import Call, Tensors, fill
 from ._checks import Checks
 from ._dense import Staging
 from ._primitives import Message, Transfer
+from ._store import poll
 from ._work import Callback, HostWork
 
 
@@ -66,6 +67,11 @@ class PointToPoint(Call):
             stage = self._staging.input if self.is_send else self._staging.output
             self._flat = self.engine._movable(stage(self.tensors[0]))
         return Message(self.is_send, self._flat, self.root, self.tag)
+
+    def may_overtake(self, other: "PointToPoint") -> bool:
+        """Whether both could match the same call of a peer, so that their order matters."""
+        same_peer = self.root == other.root or None in (self.root, other.root)
+        return same_peer and (self.is_send, self.tag) == (other.is_send, other.tag)
 
     def finish(self) -> None:
         with self._writing():
@@ -135,8 +141,11 @@ class TransferWork(HostWork):
         return self.call.engine.ranks[self.sender]
 
     def _wait(self, seconds: float | None) -> bool:
-        if seconds is None or self.call.engine.async_mode != "thread":
+        if seconds is None:
             self._end_here()
+        elif not self._claim.locked() and self.transfer.poll() is not None:
+            # The transport's own wait would fail the group once the group's timeout has passed.
+            return poll(self.is_completed, seconds) and super()._wait(None)
         else:
             self._end_in_background()
         return super()._wait(seconds)

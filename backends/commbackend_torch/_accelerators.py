@@ -37,6 +37,7 @@ class AcceleratorBackend(TorchBackend):
     _integer_ops = _EXACT_OPS
 
     _aborted = False
+    _fusing = False  # within a grouped call, only the whole has a work to wait for
 
     def do_connect(self) -> None:
         self._pairs: dict[int, Any] = {}
@@ -125,8 +126,6 @@ class AcceleratorBackend(TorchBackend):
     def _wait(self, work: Any) -> None:
         if not self._fusing:
             work.wait()
-
-    _fusing = False
 
     def _fused(self, primitive: Callable[..., None], *columns: Sequence[Any]) -> None:
         """Calls `primitive` with each row of arguments, in one launch."""

@@ -1,8 +1,9 @@
 """The primitives as calls on one of torch's process groups, whichever library is behind it."""
 
 import abc
+import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -79,9 +80,13 @@ class TorchBackend(Backend):
             if (work := start(*arguments)) is not None:
                 self._wait(work)
         except RuntimeError as error:
-            raise translate(error) from error
+            raise self._translate(error) from error
+
+    def _translate(self, error: RuntimeError) -> Exception:
+        return translate(error)
 
 
+@functools.cache
 def options(kind: Callable[[], Any], op: ReduceOp | None = None, root: int | None = None) -> Any:
     """A call's options. It is never async to torch: the framework has chosen the stream."""
     result = kind()
@@ -101,7 +106,3 @@ def translate(error: RuntimeError) -> Exception:
     text = re.sub(r"^\[\S+:\d+\] |\. This is typically.*", "", str(error), flags=re.DOTALL)
     timed_out = re.search(r"timed out|timeout(?! caused)", text, re.IGNORECASE)
     return TimeoutError(text) if timed_out else ConnectionError(text)
-
-
-def others(backend: Backend) -> Sequence[int]:
-    return [rank for rank in range(backend.size) if rank != backend.rank]

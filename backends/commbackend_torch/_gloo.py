@@ -1,6 +1,7 @@
 """Gloo: CPU tensors over TCP, on any number of hosts."""
 
 import ctypes
+import os
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
 from commbackend.plugin import COLLECTIVE_TAG, Transfer
 
-from ._adapter import TorchBackend, others, translate
+from ._adapter import TorchBackend, translate
 from ._gloo_links import COLLECTIVES_TAG, Links, spare_byte
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
@@ -20,7 +21,9 @@ _SCRATCH_BYTES = 8 << 20
 
 
 class TorchGlooBackend(TorchBackend):
-    """Gloo's reduce_scatter is a whole all_reduce, and its gather, scatter and coalesced forms copy
+    """CPU tensors over TCP.
+
+    Gloo's reduce_scatter is a whole all_reduce, and its gather, scatter and coalesced forms copy
     everything at once, so those are left to the framework's defaults.
     """
 
@@ -42,8 +45,15 @@ class TorchGlooBackend(TorchBackend):
         return {"torch": str(torch.__version__)}
 
     def do_connect(self) -> None:
+        try:
+            # Tried first, while the peers can still be told that it is wrong.
+            for interface in filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")):
+                dist.ProcessGroupGloo.create_device(interface=interface)
+        except RuntimeError as error:
+            raise self._unreachable(error) from error
         super().do_connect()
-        self._links = Links(self._group, others(self), self.timeout)
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._links = Links(self._group, peers, self.timeout)
 
     def do_abort(self, cause: CommError) -> None:
         if links := self._links:
@@ -79,11 +89,18 @@ class TorchGlooBackend(TorchBackend):
         try:
             return dist.ProcessGroupGloo(store, rank, size, timeout)
         except RuntimeError as error:
-            raise BackendUnavailableError(
-                f"gloo cannot connect rank {self.ranks[rank]}: {translate(error)}. "
-                "Set GLOO_SOCKET_IFNAME to a network interface that reaches every rank",
-                [self.ranks[rank]],
-            ) from error
+            raise self._unreachable(error) from error
+
+    def _unreachable(self, error: RuntimeError) -> CommError:
+        me = self.ranks[self.rank]
+        return BackendUnavailableError(
+            f"gloo cannot connect rank {me}: {translate(error)}. "
+            "Set GLOO_SOCKET_IFNAME to a network interface that reaches every rank",
+            [me],
+        )
+
+    def _translate(self, error: RuntimeError) -> Exception:
+        return self._open_links().explain(error)
 
     def _wait(self, work: Any) -> None:
         self._open_links().wait_for_collective(work)
@@ -96,7 +113,7 @@ class TorchGlooBackend(TorchBackend):
         try:
             work = post([tensor], *peer, COLLECTIVES_TAG if tag == COLLECTIVE_TAG else tag)
         except RuntimeError as error:
-            raise translate(error) from error
+            raise self._translate(error) from error
         return self._open_links().watch(work, any_source=not peer)
 
     def _open_links(self) -> Links:

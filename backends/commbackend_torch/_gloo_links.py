@@ -35,7 +35,7 @@ class Links:
     def __init__(self, group: Any, peers: Sequence[int], timeout: float) -> None:
         self._group, self._peers, self._timeout = group, peers, timeout
         self._waiters = _Waiters()
-        self._cut = self._watching = False
+        self.is_cut = self._watching = False
         self._alone_since: float | None = None
         #: A collective that was given up. Gloo's destructor would wait for it.
         self.abandoned: Any = None
@@ -65,9 +65,15 @@ class Links:
         self._waiters.run(transfer.follow)
         return transfer
 
+    def explain(self, error: RuntimeError) -> Exception:
+        explained = translate(error)
+        if isinstance(explained, ConnectionError):
+            explained.suspects = list(filter(self._is_closed, self._peers))  # type: ignore[attr-defined]
+        return explained
+
     def cut(self) -> None:
         """Closes every connection, which fails the calls on both of its ends."""
-        self._cut = True
+        self.is_cut = True
         if self._peers:
             # There is a context for each network interface, and the tag picks one.
             for context in range(len(self._group.options._devices)):
@@ -80,8 +86,15 @@ class Links:
             self.cut()
         self._waiters.close()
 
+    def _is_closed(self, peer: int) -> bool:
+        try:
+            self._group.recv([spare_byte()], peer, _UNANSWERED_TAG)
+        except RuntimeError:
+            return True
+        return False
+
     def _raise_if_hopeless(self, started: float, grace: float) -> None:
-        if self._cut:
+        if self.is_cut:
             raise ConnectionError("this rank has closed its connections")
         if not self._watching and self._peers:
             self._watching = True
@@ -131,12 +144,12 @@ class _GlooTransfer(Transfer):
         self._ended.release()
 
     def poll(self) -> bool:
-        return self._done
+        return self._done or self._links.is_cut
 
     def wait(self) -> int | None:
         self._links.wait_for_transfer(self._ended)
         if self._error:
-            raise translate(self._error) from self._error
+            raise self._links.explain(self._error) from self._error
         return self._sender
 
 

@@ -1,0 +1,78 @@
+"""The operations' signatures, and what a bad argument does."""
+
+import inspect
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commbackend as cb
+from commbackend._subgroups import operation_names
+
+
+def bad_calls(x, y):
+    """Each has two ranks' worth of room in `y`, and is made on rank 0 of 2."""
+    yield TypeError, "must be a tensor", lambda: cb.all_reduce([1.0])
+    yield TypeError, "must be a ReduceOp", lambda: cb.all_reduce(x, "sum")
+    yield TypeError, "BAND has no meaning", lambda: cb.all_reduce(x, cb.ReduceOp.BAND)
+    yield TypeError, "sparse", lambda: cb.all_reduce(x.to_sparse())
+    yield TypeError, "group must come", lambda: cb.all_reduce(x, group="world")
+    yield ValueError, "on meta", lambda: cb.all_reduce(x.to("meta"))
+    yield ValueError, "share memory", lambda: cb.all_reduce(x.expand(3, 2))
+    yield ValueError, "share memory", lambda: cb.all_reduce_coalesced([y, y[1:]])
+    yield TypeError, "must be a tensor", lambda: cb.all_reduce_coalesced([x, None])
+    yield ValueError, "one device", lambda: cb.all_reduce_coalesced([x, y.to("meta")])
+    yield ValueError, "src is rank 2", lambda: cb.broadcast(x, 2)
+    yield ValueError, "src is rank -1", lambda: cb.broadcast(x, -1)
+    yield TypeError, "integer", lambda: cb.broadcast(x, True)
+    yield ValueError, "pass src or group_src", lambda: cb.broadcast(x)
+    yield ValueError, "not both", lambda: cb.reduce(x, 0, group_dst=0)
+    yield ValueError, "root must pass", lambda: cb.gather(x)
+    yield ValueError, "only the root", lambda: cb.gather(x, list(y.chunk(2)), 1)
+    yield ValueError, "has shape", lambda: cb.scatter(x, [y[:2], y[:3]])
+    yield ValueError, "1 entries", lambda: cb.all_gather([y[:2]], x)
+    yield ValueError, "has shape", lambda: cb.all_gather_single(y[:3], x)
+    yield ValueError, "one dtype", lambda: cb.all_gather_single(y, x.int())
+    yield ValueError, "entries", lambda: cb.all_gather_coalesced([y], [x, x])
+    yield ValueError, "has shape", lambda: cb.reduce_scatter_single(y, x)
+    yield ValueError, "do not divide", lambda: cb.all_to_all_single(y[:3], torch.ones(3))
+    yield ValueError, "add up", lambda: cb.all_to_all_single(y, x, [1, 1], [1, 1])
+    yield ValueError, "tag must be", lambda: cb.isend(x, 1, tag=-1)
+    yield ValueError, "itself", lambda: cb.send(x, 0)
+    good, bad = cb.P2POp(cb.isend, x, 1), cb.P2POp(cb.irecv, y, 5)
+    yield ValueError, "rank 5", lambda: cb.batch_isend_irecv([good, bad])
+    yield ValueError, "3 entries", lambda: cb.all_gather_object([0, 0, 0], 1)
+    yield ValueError, "above zero", lambda: cb.barrier(timeout=-1)
+
+
+def test_a_bad_argument_raises_before_anything_is_sent_or_written(ranks, backend):
+    def rank(world):
+        x, y = torch.arange(2.0), torch.arange(4.0)
+        for kind, cause, call in bad_calls(x, y) if world.rank == 0 else ():
+            with pytest.raises(kind, match=cause):
+                call()
+        # Rank 1 has made none of those calls, so these work only if they left no trace.
+        cb.all_reduce(y, dist.ReduceOp.SUM)
+        cb.recv(x, 0) if world.rank else cb.send(x + 5, 1)
+        return x.tolist(), y.tolist()
+
+    assert ranks(rank, 2, backend) == [([0, 1], [0, 2, 4, 6]), ([5, 6], [0, 2, 4, 6])]
+
+
+def parameters(function):
+    return [
+        (name, getattr(parameter.default, "name", parameter.default))
+        for name, parameter in inspect.signature(function).parameters.items()
+    ]
+
+
+@pytest.mark.parametrize("name", sorted(operation_names()))
+def test_a_module_function_is_its_method_with_a_group(name):
+    function = [entry for entry in parameters(getattr(cb, name)) if entry[0] != "group"]
+    assert function == parameters(getattr(cb.Backend, name))[1:]
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="2.13 is the reference")
+@pytest.mark.parametrize("name", [name for name in operation_names() if hasattr(dist, name)])
+def test_a_module_function_has_torchs_arguments(name):
+    assert parameters(getattr(cb, name)) == parameters(getattr(dist, name))

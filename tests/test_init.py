@@ -1,0 +1,172 @@
+"""Where `init` finds the ranks and the store."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import commbackend as cb
+
+TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+
+def forget_launcher():
+    rank = int(os.environ["RANK"])
+    for name in (*TORCHRUN, "TORCHELASTIC_USE_AGENT_STORE"):
+        del os.environ[name]
+    return rank
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def facts():
+    x = torch.tensor([cb.get_rank() + 1])
+    cb.all_reduce(x)
+    return cb.get_rank(), cb.get_world_size(), x.item()
+
+
+def assert_pair(outcomes):
+    assert [o.value or o.traceback for o in outcomes] == [(0, 2, 3), (1, 2, 3)]
+    assert [o.exit_code for o in outcomes] == [0, 0]
+
+
+@pytest.mark.parametrize("way", ["env", "tcp", "query", "file", "store"])
+def test_ways_to_meet(processes, tmp_path, way):
+    port, path = free_port(), str(tmp_path / "store")
+
+    def rank():
+        r = forget_launcher()
+        place = {"rank": r, "world_size": 2}
+        if way == "env":
+            os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        elif way == "query":
+            place = {"init_method": f"tcp://127.0.0.1:{port}?rank={r}&world_size=2"}
+        elif way == "store":
+            place["store"] = dist.FileStore(path, 2)
+        else:
+            place["init_method"] = f"tcp://127.0.0.1:{port}" if way == "tcp" else f"file://{path}"
+        cb.init("gloo", **place)
+        return facts()
+
+    assert_pair(processes(rank, 2))
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "OMPI_COMM_WORLD_RANK=r OMPI_COMM_WORLD_SIZE=2 "
+        "OMPI_COMM_WORLD_LOCAL_RANK=r OMPI_COMM_WORLD_LOCAL_SIZE=2",
+        "PMI_RANK=r PMI_SIZE=2 MPI_LOCALRANKID=r MPI_LOCALNRANKS=2",
+        "SLURM_PROCID=r SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=r SLURM_STEP_TASKS_PER_NODE=2 "
+        "SLURM_JOB_ID=7 SLURM_STEP_ID=0",
+    ],
+    ids=["openmpi", "mpich", "srun"],
+)
+def test_mpirun_and_srun_need_no_address_on_one_host(processes, tmp_path, variables):
+    def rank():
+        import tempfile
+
+        tempfile.tempdir = str(tmp_path)
+        r = forget_launcher()
+        os.environ.update(pair.split("=") for pair in variables.replace("=r", f"={r}").split())
+        assert cb.init("gloo").get_local_rank() == r
+        return facts()
+
+    assert_pair(processes(rank, 2))
+
+
+def test_torchrun_and_an_exit_without_destroy(tmp_path):
+    script = tmp_path / "job.py"
+    script.write_text(
+        "import torch, commbackend as cb\n"
+        "cb.init()\n"
+        "x = torch.ones(1)\n"
+        "cb.all_reduce(x)\n"
+        "assert x.item() == 2\n"
+        "cb.all_reduce(torch.ones(1 << 20), async_op=True)\n"
+    )
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [sys.executable, "-m", "torch.distributed.run", *options, script]
+    subprocess.run(command, check=True, timeout=120, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"})
+
+
+def test_beside_an_initialised_torch_distributed(processes, backend):
+    def rank():
+        dist.init_process_group("gloo")
+        forget_launcher()
+        cb.init(backend)
+        dist.barrier()
+        result = facts()
+        dist.destroy_process_group()
+        assert facts() == result
+        return result
+
+    assert_pair(processes(rank, 2))
+
+
+def test_one_process_and_its_lifetime(processes, backend):
+    def rank():
+        forget_launcher()
+        os.environ.update(SLURM_PROCID="0", SLURM_NTASKS="8")  # a batch script is one process
+        with pytest.raises(cb.CommError, match="not initialised"):
+            cb.get_rank()
+        world = cb.init(backend)
+        with pytest.raises(cb.CommError, match="initialised already"):
+            cb.init(backend)
+        result = facts()
+        cb.destroy_process_group()
+        with pytest.raises(cb.CommError, match="destroyed"):
+            world.all_reduce(torch.ones(1))
+        return result, cb.is_initialized()
+
+    (outcome,) = processes(rank, 1)
+    assert (outcome.value or outcome.traceback) == ((0, 1, 1), False)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"world_size": 2}, "RANK"),
+        ({"rank": 1}, "WORLD_SIZE"),
+        ({"rank": 2, "world_size": 2}, "does not exist"),
+        ({"rank": 0, "world_size": 2}, "MASTER_ADDR"),
+        ({"init_method": "http://127.0.0.1"}, "env://"),
+        ({"init_method": "tcp://127.0.0.1"}, "port number"),
+        ({"init_method": "file:///no/such/folder/store"}, "does not exist"),
+    ],
+)
+def test_an_incomplete_place_is_refused(monkeypatch, arguments, cause):
+    for name in TORCHRUN:
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(cb.ConfigError, match=cause):
+        cb.init("gloo", **arguments)
+
+
+def test_a_rank_that_never_comes_is_named(processes):
+    outcomes = processes(lambda: os.environ["RANK"] == "1" or cb.init("gloo", timeout=0.5), 3)
+    for outcome in outcomes[::2]:
+        assert isinstance(outcome.error, cb.CommTimeoutError)
+        assert outcome.error.ranks == (1,)
+        assert "rank 1 did not join" in str(outcome.error)
+
+
+def test_ten_rounds_on_one_store_with_a_lagging_rank(processes, backend):
+    def rank():
+        results = set()
+        for _ in range(10):
+            time.sleep(0.02 * int(os.environ["RANK"]))
+            cb.init(backend)
+            results.add(facts())
+            cb.destroy_process_group()
+        (result,) = results
+        return result
+
+    assert_pair(processes(rank, 2))
