@@ -10,6 +10,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -33,9 +34,12 @@ from commbackend.plugin import parse_count, parse_size
 COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 RANK_SCRIPT = Path(__file__).with_name("compare_rank.py")
 TURN_SECONDS = 900  # DeepSpeed compiles its kernel on first use
+# Not torch's own cache, where it would displace the build of another DeepSpeed.
+DEEPSPEED_KERNELS = PEERS["deepspeed"].home / "kernels"
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "DS_ACCELERATOR": "cpu",
+    "TORCH_EXTENSIONS_DIR": str(DEEPSPEED_KERNELS),
     # Nothing leaves this host.
     "GLOO_SOCKET_IFNAME": "lo",
     "I_MPI_FABRICS": "shm",
@@ -83,7 +87,8 @@ def take_turn(contender: Contender, cases: list[Case], ranks: int) -> list[Measu
         listed = [dataclasses.asdict(case) for case in cases]
         (folder / "job.json").write_text(json.dumps({**job, "cases": listed}))
         log = cleanup.enter_context((folder / "log").open("wb"))
-        cleanup.callback(remove_deepspeed_segments)
+        if contender.library == "deepspeed":
+            cleanup.callback(tidy_after_deepspeed)
         problem = wait_for(start(contender, ranks, folder, log, cleanup))
         if problem:
             output = (folder / "log").read_text(errors="replace")[-3000:]
@@ -130,8 +135,10 @@ def wait_for(processes: list["subprocess.Popen[bytes]"]) -> str | None:
     return f"did not finish within {TURN_SECONDS} s"
 
 
-def remove_deepspeed_segments() -> None:
-    """It never unlinks them."""
+def tidy_after_deepspeed() -> None:
+    """It never unlinks its segments, and the lock of an interrupted build would block the next."""
+    for lock in DEEPSPEED_KERNELS.glob("*/lock"):
+        lock.unlink()
     job = f"{os.getuid()}_{ENVIRONMENT['MASTER_ADDR']}_{ENVIRONMENT['MASTER_PORT']}"
     for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{job}_*"):
         segment.unlink()
@@ -197,6 +204,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks end too
     try:
         sys.exit(main())
     except (UsageError, ContenderError) as error:

@@ -66,8 +66,8 @@ def _table(results: Results, collective: str) -> str:
     text = tabulate(lines, headers, disable_numparse=True, stralign="right")
     if speedups:
         rival = others[0] if len(others) == 1 else "the fastest of the others"
-        mean, worst = statistics.geometric_mean(speedups), min(speedups)
-        text += f"\nspeed-up of {first} over {rival}: {_ratio(mean)} geometric mean, {_ratio(worst)} worst"
+        mean, worst = _ratio(statistics.geometric_mean(speedups)), _ratio(min(speedups))
+        text += f"\nspeed-up of {first} over {rival}: {mean} geometric mean, {worst} worst"
     return text
 
 
