@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+from .. import _registry
 from .._backend import Backend
 from .._errors import CommError
-from .._registry import _registered, register_backend
 from .._values import Timeout, parse_duration
 from ._job import Job, Outcome, deserialize, serialize
 
@@ -43,7 +43,7 @@ def launch(
     if not 1 <= world_size <= MAX_RANKS:
         raise ValueError(f"world_size must be from 1 to {MAX_RANKS}, not {world_size}")
     try:
-        call = serialize(functools.partial(_call, dict(_registered), fn, tuple(args)))
+        call = serialize(functools.partial(_call, dict(_registry._registered), fn, tuple(args)))
     except Exception as error:
         text = f"the function, its arguments and what it refers to must be picklable: {error}"
         raise TypeError(text) from error
@@ -59,7 +59,7 @@ def launch(
 
 def _call(backends: dict[str, type[Backend]], fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     for name, cls in backends.items():
-        register_backend(name, cls)
+        _registry.register_backend(name, cls)
     return fn(*args)
 
 
