@@ -221,19 +221,19 @@ class Backend(ObjectCollectives):
         timeout: Timeout | None = None,
     ) -> Work | None:
         """Waits for every rank. `device_ids` is not needed: a rank is bound to its device."""
-        call = calls.Barrier(Checks(self, "barrier"))
         if timeout is None or async_op:
+            # Within a block, the handle is the block's, which holds back only a stream.
+            background = async_op and not self._dispatcher.open_queue()
+            call = calls.Barrier(Checks(self, "barrier"), background)
             return self._dispatcher.submit(call, async_op)
-        self._barrier_within(call, timeout)
+        self._barrier_within("barrier", timeout)
         return None
 
     def monitored_barrier(
         self, timeout: Timeout | None = None, wait_all_ranks: bool = False
     ) -> None:
         """A barrier with its own timeout, whose error always names every rank that is missing."""
-        self._barrier_within(
-            calls.Barrier(Checks(self, "monitored_barrier")), timeout or self.timeout
-        )
+        self._barrier_within("monitored_barrier", timeout or self.timeout)
 
     def send(
         self, tensor: Tensor, dst: int | None = None, tag: int = 0, group_dst: int | None = None
@@ -305,7 +305,8 @@ class Backend(ObjectCollectives):
         call.coalesced = True
         return self._dispatcher.submit(call, async_op)
 
-    def _barrier_within(self, call: calls.Barrier, timeout: Timeout) -> None:
+    def _barrier_within(self, name: str, timeout: Timeout) -> None:
+        call = calls.Barrier(Checks(self, name), async_op=True)
         seconds, dispatcher = parse_duration(timeout), self._dispatcher
         dispatcher.flush_block()
         self._monitored_barriers += 1

@@ -305,11 +305,18 @@ class AllToAllSingle(AllToAllList):
 class Barrier(Call):
     family = "barrier"
 
-    def __init__(self, checks: Checks) -> None:
+    def __init__(self, checks: Checks, async_op: bool = False) -> None:
         super().__init__(checks, [], [])
+        self._async_op = async_op
 
     def exchange(self, outputs: Tensors, inputs: Tensors) -> None:
-        self.engine.do_barrier()
+        engine = self.engine
+        engine.do_barrier()
+        if engine.async_mode == "stream" and not self._async_op:
+            runtime = torch.get_device_module(engine.device)
+            passed = runtime.Event()
+            passed.record(runtime.current_stream(engine.device))
+            passed.synchronize()
 
     def skip(self, outputs: Tensors, inputs: Tensors) -> None:
         """Nobody waits."""

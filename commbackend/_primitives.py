@@ -216,10 +216,11 @@ class Primitives(abc.ABC):
                 output[piece].copy_(part)
 
     def do_barrier(self) -> None:
-        """Returns once every rank has called it."""
+        """Returns once every rank has called it. With streams, it need only hold the stream."""
         marks = torch.zeros(self.size, dtype=torch.uint8, device=self.device)
         self.do_all_gather(marks, marks.new_zeros(1))
-        marks.cpu()
+        if self.async_mode != "stream":
+            marks.cpu()
 
     # Reductions. The defaults move the data and reduce it here, so they serve any dtype and op.
 

@@ -161,7 +161,7 @@ class StreamScheduler(Scheduler):
     def run(self, job: Job) -> None:
         with self._lock:
             while self._in_flight:
-                self._in_flight.popleft().wait()
+                self._in_flight.popleft().hold_stream()
             job()
 
     def submit(self, job: Job, name: str, result: list[Tensor], uses: Sequence[Tensor]) -> Work:
@@ -192,6 +192,7 @@ class _StreamWork(Work):
     ) -> None:
         super().__init__(name, result)
         self._scheduler, self.uses = scheduler, uses
+        self._holds_host = not uses  # a barrier: it has no result for a stream to wait for
         self._event: Any = scheduler.runtime.Event()
         self._event.record(scheduler.stream)
 
@@ -201,9 +202,14 @@ class _StreamWork(Work):
     def _wait(self, seconds: float | None) -> bool:
         if seconds is not None and not poll(self.is_completed, seconds):
             return False
+        if self._holds_host:
+            self._event.synchronize()
+        self.hold_stream()
+        return True
+
+    def hold_stream(self) -> None:
         self._event.wait(self._scheduler.runtime.current_stream(self._scheduler.device))
         self.uses = ()
-        return True
 
     def _when_done(self, callback: Callback) -> None:
         # A future that is completed on the side stream makes its consumers' streams wait for it.

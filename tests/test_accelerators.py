@@ -123,6 +123,8 @@ def exercise(world):
     world.all_gather_object(objects, rank)
     assert objects == list(range(size))
     world.barrier()
+    world.barrier(async_op=True).wait()
+    world.monitored_barrier()
     if isinstance(world, AcceleratorBackend):
         with pytest.raises(cb.UnsupportedError, match="no tags"):
             world.isend(x, after, tag=1)
@@ -168,10 +170,12 @@ def test_the_host_waits_for_nothing(ranks, accelerator):
         x = torch.ones(4, device="cuda")
         world.all_reduce(x)  # creates the communicator
         world.all_reduce(x, async_op=True).wait()
+        world.barrier()
         torch.cuda._sleep(2_000_000_000)
         world.all_reduce(x)
         work = world.all_reduce(x, async_op=True)
         work.wait()
+        world.barrier(async_op=True)
         return x.device.index, work.is_completed(), x.tolist()
 
     assert ranks(rank, 1, "nccl", timeout=240) == [(0, False, [1] * 4)]

@@ -89,7 +89,7 @@ def test_a_broken_plugin_does_not_stop_the_others(processes, tmp_path, monkeypat
 
     def rank():
         _registry._installed.cache_clear()
-        with pytest.raises(cb.BackendUnavailableError, match="broken:Plugin .* failed to load"):
+        with pytest.raises(cb.BackendUnavailableError, match=r"broken:Plugin .* failed to load"):
             cb.init("broken")
         cb.init()
         return total()
