@@ -56,7 +56,7 @@ class Call(abc.ABC):
         return None
 
     def run(self) -> None:
-        for tensor in self.outputs:
+        for tensor in self.tensors:  # inputs too: the defaults write to empty views of them
             if tensor.is_inference() and not torch.is_inference_mode_enabled():
                 with torch.inference_mode():
                     return self.run()
