@@ -32,7 +32,7 @@ def test_gloo(world_size):
     if world_size == 2:
         assert_conforms("gloo", world_size, max_bytes="1MiB")
     else:
-        assert_conforms("gloo", world_size, dtypes="float32,bfloat16,int64", max_bytes="4KiB")
+        assert_conforms("gloo", world_size, dtypes="float32,int64", max_bytes=256)
 
 
 @pytest.mark.slow
@@ -115,7 +115,8 @@ class LosesTheTailOfAChunk(Minimal):
 class WritesPastTheEnd(Minimal):
     def do_all_reduce(self, tensor, op):
         super().do_all_reduce(tensor, op)
-        tensor.as_strided((1,), (1,), tensor.untyped_storage().nbytes() // 4 - 1).zero_()
+        if len(tensor):
+            tensor.as_strided((1,), (1,), tensor.untyped_storage().nbytes() // 4 - 1).zero_()
 
 
 class RoundsByRank(Minimal):

@@ -203,8 +203,7 @@ def objects(r: Round) -> None:
         t = r.trial()
         items = [{"rank": i, "data": t.choices.randbytes(length * (i + 1))} for i in t.peers]
         root, src = t.root("src")
-        dst: dict[str, Any] = t.naming("dst", root)
-        source: dict[str, Any] = src
+        dst = t.naming("dst", root)
         is_root, own = t.rank == root, items[t.rank]
         got: dict[str, list[Any]] = {
             "all_gather_object": [None] * t.size,
@@ -214,9 +213,9 @@ def objects(r: Round) -> None:
         }
         r.findings.latest = "an object collective"
         group.all_gather_object(got["all_gather_object"], own)
-        group.broadcast_object_list(got["broadcast_object_list"], **source)
+        group.broadcast_object_list(got["broadcast_object_list"], **src)
         group.gather_object(own, got["gather_object"] or None, **dst)
-        group.scatter_object_list(got["scatter_object_list"], items * is_root or None, **source)
+        group.scatter_object_list(got["scatter_object_list"], items * is_root or None, **src)
         for name, expected in zip(got, (items, items, items * is_root, [own]), strict=True):
             if got[name] != expected:
                 r.findings.problems.append(f"{name} of about {length} bytes gave other objects")

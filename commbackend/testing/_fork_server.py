@@ -44,7 +44,7 @@ def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
     with theirs:
         server = subprocess.Popen(
             [sys.executable, "-c", program, *map(str, sys.path)],
-            stdin=theirs,
+            stdin=theirs.fileno(),
             stdout=subprocess.DEVNULL,
             env={**os.environ, "OMP_NUM_THREADS": "1"},  # a thread pool would not survive a fork
             start_new_session=True,  # Ctrl-C goes to the caller alone, which then ends the job

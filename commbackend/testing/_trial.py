@@ -73,12 +73,12 @@ class Trial:
             shape = (min(count, self._max_count),)
         return (1,) * (min_dims - len(shape)) + shape
 
-    def root(self, keyword: str) -> tuple[int, dict[str, int]]:
+    def root(self, keyword: str) -> tuple[int, dict[str, Any]]:
         """A group rank, and one of the two ways to name it as `src` or `dst`."""
         root = self.choices.randrange(self.size)
         return root, self.naming(keyword, root)
 
-    def naming(self, keyword: str, peer: int) -> dict[str, int]:
+    def naming(self, keyword: str, peer: int) -> dict[str, Any]:
         if self._layouts.random() < 0.7:
             return {keyword: self.group.ranks[peer]}
         return {f"group_{keyword}": peer}
