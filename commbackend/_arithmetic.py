@@ -77,10 +77,12 @@ def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
         wide = torch.complex64 if dtype.is_complex else torch.float32
         if dtype.itemsize < wide.itemsize:
             parts = [part.to(wide) for part in parts]
+        if dtype.is_complex and op is not ReduceOp.PRODUCT:
+            # By parts: torch's complex sum and quotient spread an infinity in one part as NaN.
+            halves = reduce_locally([torch.view_as_real(part) for part in parts], op)
+            return torch.view_as_complex(halves).to(dtype)
         total = functools.reduce(_COMBINE[op], parts)
-        if op is ReduceOp.AVG:
-            total = _divide(total, len(parts))
-        return total.to(dtype)
+        return (total / len(parts) if op is ReduceOp.AVG else total).to(dtype)
     if op is ReduceOp.AVG:
         return _integer_average(parts)
     if dtype in _UNSIGNED[1:]:
@@ -90,12 +92,6 @@ def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
         flip = torch.iinfo(signed).min if op in _ORDERING else 0
         return (reduce_locally([part.view(signed) ^ flip for part in parts], op) ^ flip).view(dtype)
     return functools.reduce(_COMBINE[op], parts)
-
-
-def _divide(total: torch.Tensor, count: int) -> torch.Tensor:
-    if total.is_complex():  # by parts: complex division would turn an infinity into NaN
-        return torch.view_as_complex(torch.view_as_real(total) / count)
-    return total / count
 
 
 def _integer_average(parts: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from ._calls import Call
 from ._checks import Checks
 from ._diagnosis import Inquiry
 from ._errors import CommError, CommTimeoutError, MismatchError, PeerError, UnsupportedError
-from ._primitives import Shortcuts, Transfer
+from ._primitives import NO_SHORTCUTS, Shortcuts, Transfer
 from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
 from ._session import Session
 from ._switches import Switches
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-NO_SHORTCUTS = Shortcuts()
 # How long a closing group waits for sends that nobody waited for.
 _SEND_GRACE_SECONDS = 10.0
 
@@ -69,6 +68,8 @@ class Dispatcher:
             for scheduler in self._schedulers.values():
                 shut = shut or (isinstance(scheduler, ThreadScheduler) and scheduler.queued)  # type: ignore[assignment]
             self.group._shortcuts = NO_SHORTCUTS if shut else self._idle_shortcuts
+            if self.session.world is self.group:
+                self.session.shortcuts = self.group._shortcuts
 
     # Collectives.
 

@@ -1,4 +1,8 @@
-"""The module functions: each is the `Backend` method of its name, on `group` or on the world."""
+"""The module functions: each is the `Backend` method of its name, on `group` or on the world.
+
+Those with a shortcut try the world's first: for a small tensor, two more Python calls would cost as
+much as the exchange.
+"""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -8,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._backend import SUM, Backend
-from ._session import ProcessSwitches, current
+from ._session import ProcessSwitches, current, process
 from ._transfers import P2POp
 from ._values import Timeout
 from ._work import Work
@@ -19,11 +23,15 @@ def all_reduce(
     tensor: Tensor, op: Any = SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Reduces `tensor` across the ranks, in place."""
+    if group is None and not async_op and process.shortcuts.all_reduce(tensor, op):
+        return None
     return resolve(group).all_reduce(tensor, op, async_op)
 
 
 def inference_all_reduce(tensor: Tensor, op: Any = SUM, group: Any = None) -> None:
     """The blocking, lowest-latency form of `all_reduce`."""
+    if group is None and process.shortcuts.all_reduce(tensor, op):
+        return
     resolve(group).inference_all_reduce(tensor, op)
 
 
@@ -54,6 +62,13 @@ def broadcast(
     group_src: int | None = None,
 ) -> Work | None:
     """Fills `tensor` with the source's."""
+    if (
+        group is None
+        and not async_op
+        and group_src is None
+        and process.shortcuts.broadcast(tensor, src)
+    ):
+        return None
     return resolve(group).broadcast(tensor, src, async_op, group_src)
 
 
@@ -92,6 +107,12 @@ def all_gather_single(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Fills `output_tensor` with every rank's input, joined on dim 0 or stacked."""
+    if (
+        group is None
+        and not async_op
+        and process.shortcuts.all_gather_single(output_tensor, input_tensor)
+    ):
+        return None
     return resolve(group).all_gather_single(output_tensor, input_tensor, async_op)
 
 
@@ -120,6 +141,12 @@ def reduce_scatter_single(
     output: Tensor, input: Tensor, op: Any = SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Fills rank r's `output` with the r-th part of the reduction of `input`."""
+    if (
+        group is None
+        and not async_op
+        and process.shortcuts.reduce_scatter_single(output, input, op)
+    ):
+        return None
     return resolve(group).reduce_scatter_single(output, input, op, async_op)
 
 
@@ -153,6 +180,14 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """`all_to_all` between the rows of two tensors, split evenly unless sizes are given."""
+    even = output_split_sizes is None and input_split_sizes is None
+    if (
+        group is None
+        and not async_op
+        and even
+        and process.shortcuts.all_to_all_single(output, input)
+    ):
+        return None
     return resolve(group).all_to_all_single(
         output, input, output_split_sizes, input_split_sizes, async_op
     )
@@ -342,11 +377,11 @@ def get_local_rank() -> int:
 all_gather_into_tensor = all_gather_single
 reduce_scatter_tensor = reduce_scatter_single
 
-_process = ProcessSwitches()
-comm_off = _process.comm_off
-all_reduce_comm_off = _process.all_reduce_comm_off
-all_gather_comm_off = _process.all_gather_comm_off
-reduce_scatter_comm_off = _process.reduce_scatter_comm_off
-broadcast_comm_off = _process.broadcast_comm_off
-reduce_comm_off = _process.reduce_comm_off
-backward_comm_off = _process.backward_comm_off
+_switches = ProcessSwitches()
+comm_off = _switches.comm_off
+all_reduce_comm_off = _switches.all_reduce_comm_off
+all_gather_comm_off = _switches.all_gather_comm_off
+reduce_scatter_comm_off = _switches.reduce_scatter_comm_off
+broadcast_comm_off = _switches.broadcast_comm_off
+reduce_comm_off = _switches.reduce_comm_off
+backward_comm_off = _switches.backward_comm_off

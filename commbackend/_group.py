@@ -9,9 +9,9 @@ import torch
 from torch.distributed import PrefixStore, Store
 
 from ._checks import Checks
-from ._dispatch import NO_SHORTCUTS, Dispatcher
+from ._dispatch import Dispatcher
 from ._meeting import Meeting
-from ._primitives import Primitives
+from ._primitives import NO_SHORTCUTS, Primitives
 from ._session import Session, current
 from ._switches import Switchable, Switches
 from ._values import Timeout, parse_duration
@@ -121,7 +121,7 @@ class Group(Primitives, Switchable):
         """
         session = self._dispatcher.session
         if session.world is self:
-            session.world = None
+            session.world, session.shortcuts = None, NO_SHORTCUTS
             for group in reversed(session.groups[:]):
                 group.destroy_process_group()
         try:

@@ -72,6 +72,9 @@ class Shortcuts:
     all_to_all_single: Callable[[Any, Any], bool] = _decline  # even splits only
 
 
+NO_SHORTCUTS = Shortcuts()
+
+
 class Primitives(abc.ABC):
     """The half of `Backend` that faces the transport."""
 

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import multiprocessing.util
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ import weakref
 from typing import TYPE_CHECKING
 
 from ._errors import CommError
+from ._primitives import NO_SHORTCUTS
 from ._switches import Switchable, Switches
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 class Session:
     def __init__(self) -> None:
         self.world: Backend | None = None
+        #: The world's, where the module functions reach them without another call.
+        self.shortcuts = NO_SHORTCUTS
         self.groups: list[Group] = []
         self.warned: set[str] = set()
         self.switches = Switches(self.refresh, self.warned)
@@ -36,10 +40,13 @@ class Session:
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 
 
+process = Session()
+
+
 class _Current(threading.local):
     """The process has one session, unless its ranks are threads: each of those sets its own."""
 
-    session = Session()
+    session = process
 
 
 current = _Current()
@@ -64,7 +71,14 @@ def _end_groups() -> None:
         group.destroy_process_group()
 
 
+def end_groups_with_worker_process() -> None:
+    """multiprocessing's forked workers skip atexit. Without this, their exit looks like a death."""
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, _end_groups, exitpriority=0)
+
+
 def _disown_groups() -> None:
+    process.shortcuts = NO_SHORTCUTS
     for group in _all_groups():
         me = group.ranks[group.rank]
         text = f"group {group.group_name!r} belongs to rank {me}; its forked child cannot use it"

@@ -13,7 +13,7 @@ from ._group import DEFAULT_TIMEOUT, Origin
 from ._registry import backend_class, unavailable_reason
 from ._rendezvous import Rendezvous
 from ._selection import build, check_spec
-from ._session import Session, current
+from ._session import Session, current, end_groups_with_worker_process
 from ._switches import parse_families
 from ._values import Timeout, parse_duration
 
@@ -54,6 +54,8 @@ def start_world(spec: str, place: Rendezvous, timeout: float) -> Backend:
     _switch_off_by_environment(session)
     origin = Origin(tuple(range(place.size)), place.local_rank)
     session.world = build(spec, _rendezvous.fresh_namespace(place), place.rank, timeout, origin)
+    session.refresh()
+    end_groups_with_worker_process()
     return session.world
 
 
