@@ -1,2 +1,14 @@
 cmake_minimum_required(VERSION 3.18)
 project(commbackend LANGUAGES NONE)
+
+# Elsewhere the package installs without the extension, and `shm` reports itself unavailable.
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  enable_language(CXX)
+  add_subdirectory(backends/commbackend_shm/csrc)
+
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NOMINSIZE NB_DOMAIN commbackend backends/commbackend_shm/csrc/binding.cpp)
+  target_link_libraries(_core PRIVATE shm_core)
+  install(TARGETS _core LIBRARY DESTINATION commbackend_shm)
+endif()

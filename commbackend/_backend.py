@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from . import _calls as calls
-from ._arithmetic import ReduceOp
+from ._arithmetic import ReduceOp, dtype_name
 from ._checks import Checks
 from ._coalescing import coalescing_block
-from ._errors import CommTimeoutError, name_ranks
+from ._errors import CommTimeoutError, MismatchError, name_ranks
 from ._objects import ObjectCollectives
 from ._store import poll
 from ._transfers import P2POp, PointToPoint
@@ -294,6 +295,37 @@ class Backend(ObjectCollectives):
         from ._subgroups import new_group  # it builds backends, so it imports this module
 
         return new_group(self, ranks, timeout, backend, group_desc, sort_ranks)
+
+    def shrink(self, timeout: Timeout | None = None) -> "Backend":
+        """After a failure, replaces the group with one of its survivors, who all call this.
+
+        The ranks that the error blames are left out, and so is any that does not come in time.
+        A shrunk default world numbers its ranks afresh, and ends the groups made from the old one.
+        """
+        from ._recovery import shrink  # it builds backends, so it imports this module
+
+        return shrink(self, self.timeout if timeout is None else parse_duration(timeout))
+
+    def symmetric_empty(
+        self,
+        shape: int | Sequence[int],
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> Tensor:
+        """An uninitialised tensor that collectives need not stage. Every rank calls this together.
+
+        It and its views are ordinary tensors in every other way, and outlive the group.
+        """
+        check = Checks(self, "symmetric_empty")
+        form = torch.empty(shape, dtype=dtype, device="meta")
+        engine = check.engine([] if device is None else [torch.empty(0, device=device)])
+        requests: list[Any] = [None] * self.size
+        self.all_gather_object(requests, f"{tuple(form.shape)}, {dtype_name(form.dtype)}")
+        if len(set(requests)) > 1:
+            members = zip(self.ranks, requests, strict=True)
+            lines = "".join(f"\n  rank {rank}: symmetric_empty({text})" for rank, text in members)
+            raise MismatchError(f"a call on group {self.group_name!r} differs between ranks{lines}")
+        return engine.do_empty(form.numel(), form.dtype).view(form.shape)
 
     def new_inner(self, backend: str, group_ranks: Sequence[int], role: str) -> "Backend":
         """For `do_connect`: a backend on some members, for this one to build on and close."""

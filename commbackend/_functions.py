@@ -359,6 +359,11 @@ def abort(group: Any = None) -> None:
         each.abort()
 
 
+def shrink(group: Any = None, timeout: Timeout | None = None) -> Backend:
+    """After a failure, replaces the group with one of its survivors, who all call this."""
+    return resolve(group).shrink(timeout)
+
+
 def is_initialized() -> bool:
     """Whether there is a default world."""
     return current.session.world is not None

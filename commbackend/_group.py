@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -81,6 +81,10 @@ class Group(Primitives, Switchable):
     def share(self, value: Any) -> list[Any]:
         """For `do_connect`: every member's JSON value, by group rank. It raises if one fails."""
         return self._meeting.share(value)
+
+    def dead_ranks(self) -> Sequence[int]:
+        """For a plugin to override: the group ranks that it knows to have died."""
+        return ()
 
     def get_rank(self) -> int:
         """This process's rank within the group."""

@@ -1,5 +1,7 @@
 """The group behind a by-device config string: it hands each call to its device's backend."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,9 @@ class DeviceRouter(Backend):
     def do_close(self) -> None:
         for engine in self._engines.values():
             engine.destroy_process_group()
+
+    def dead_ranks(self) -> Sequence[int]:
+        return self._first.dead_ranks()
 
     def shortcuts(self) -> Shortcuts:
         return self._first.shortcuts()

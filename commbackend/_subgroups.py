@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import PrefixStore, Store
 
@@ -94,6 +95,12 @@ class NonMember(Backend):
     def abort(self) -> None:
         """The members' group is not this rank's to end."""
 
+    def shrink(self, timeout: Timeout | None = None) -> Backend:
+        return self
+
+    def symmetric_empty(self, shape: Any, dtype: Any = None, device: Any = None) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=device)
+
     def coalescing_manager(self, async_ops: bool = False) -> AbstractContextManager[Work]:
         return contextlib.nullcontext(finished("the coalescing block", []))
 
@@ -102,8 +109,8 @@ def operation_names() -> Iterator[str]:
     """The methods of `Backend` that communicate."""
     for cls in (Backend, ObjectCollectives):
         for name, member in vars(cls).items():
-            builds = name.startswith(("_", "new_")) or name == "coalescing_manager"
-            if inspect.isfunction(member) and not builds:
+            builds = name in ("coalescing_manager", "shrink", "symmetric_empty")
+            if inspect.isfunction(member) and not builds and not name.startswith(("_", "new_")):
                 yield name
 
 

@@ -1,0 +1,173 @@
+"""`shm`: set-up in Python, and every primitive in the C++ core."""
+
+import ctypes
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
+from commbackend.plugin import Shortcuts, Transfer
+
+from . import _tuning
+from ._memory import share_memory, whole_pages
+
+try:
+    from . import _core
+
+    _missing = None
+except ImportError as error:
+    _missing = f"its C++ extension did not load ({error}); reinstall with a C++20 compiler"
+
+
+def simd_levels() -> list[str]:
+    """The values that the `simd` option can take on this CPU, the fastest last."""
+    return [] if _missing else _core.simd_levels()
+
+
+class ShmBackend(Backend):
+    priority = 100
+    option_parsers = _tuning.OPTION_PARSERS
+
+    _native: "_core.Group"
+
+    @classmethod
+    def unavailable_reason(cls) -> str | None:
+        return _missing if sys.platform == "linux" else "it needs Linux; use 'gloo'"
+
+    @classmethod
+    def details(cls) -> Mapping[str, str]:
+        return {} if _missing else {"SIMD": simd_levels()[-1]}
+
+    def do_connect(self) -> None:
+        if self.size > _core.MAX_RANKS:
+            raise BackendUnavailableError(
+                f"shm serves up to {_core.MAX_RANKS} ranks, not {self.size}"
+            )
+        settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
+        tuning = _core.Tuning(**settings)
+
+        def attach(fd: int) -> None:
+            self._native = _core.Group(
+                fd, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning
+            )
+
+        share_memory(self, self.share, tuning.region_bytes(self.size), attach)
+
+    def do_abort(self, cause: CommError) -> None:
+        self._native.abort(type(cause), str(cause).encode(errors="replace").decode(), cause.ranks)
+
+    def do_close(self) -> None:
+        if hasattr(self, "_native"):
+            self._native.close()
+
+    def do_skip(self) -> None:
+        self._native.skip()
+
+    def do_enter_worker(self) -> None:
+        _core.enter_worker()
+
+    def dead_ranks(self) -> Sequence[int]:
+        return self._native.dead_ranks()
+
+    def can_move(self, dtype: torch.dtype) -> bool:
+        return _core.carries(dtype)
+
+    def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
+        return _core.carries(dtype)
+
+    def shortcuts(self) -> Shortcuts:
+        native = self._native
+        return Shortcuts(
+            all_reduce=native.all_reduce,
+            all_reduce_coalesced=native.all_reduce_coalesced,
+            broadcast=native.broadcast,
+            all_gather_single=native.all_gather_single,
+            reduce_scatter_single=native.reduce_scatter_single,
+            all_to_all_single=native.all_to_all_single,
+        )
+
+    def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
+        self._require(self._native.all_reduce(tensor, op))
+
+    def do_all_reduce_coalesced(self, tensors: Sequence[Tensor], op: ReduceOp) -> None:
+        self._require(self._native.all_reduce_coalesced(tensors, op))
+
+    def do_broadcast(self, tensor: Tensor, root: int) -> None:
+        self._require(self._native.broadcast(tensor, self.ranks[root]))
+
+    def do_all_gather(self, output: Tensor, input: Tensor) -> None:
+        self._require(self._native.all_gather_single(output, input))
+
+    def do_reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> None:
+        self._require(self._native.reduce_scatter_single(output, input, op))
+
+    def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
+        self._require(self._native.all_to_all_single(output, input))
+
+    def do_reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
+        self._native.reduce(tensor, op, root)
+
+    def do_reduce_scatter_list(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp
+    ) -> None:
+        self._native.reduce_scatter(output, inputs, op)
+
+    def do_all_gather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
+        self._native.all_gather(outputs, input)
+
+    def do_gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
+        self._native.gather(outputs, input, root)
+
+    def do_scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
+        self._native.scatter(output, inputs, root)
+
+    def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._native.all_to_all(outputs, inputs)
+
+    def do_barrier(self) -> None:
+        self._native.barrier()
+
+    def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
+        return _ShmTransfer(self._native, self._native.start(True, tensor, dst, tag))
+
+    def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
+        source = _core.ANY_SOURCE if src is None else src
+        return _ShmTransfer(self._native, self._native.start(False, tensor, source, tag))
+
+    def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
+        region_bytes = whole_pages(count * dtype.itemsize)
+        mapping = share_memory(
+            self,
+            self._share_by_objects,
+            region_bytes,
+            lambda fd: _core.Mapping(fd, self.size, region_bytes),
+        )
+        self._native.add_symmetric(mapping)
+        region = (ctypes.c_char * region_bytes).from_address(mapping.address(self.rank))
+        region.mapping = mapping  # type: ignore[attr-defined]  # the tensor keeps it alive
+        return torch.frombuffer(region, dtype=dtype)[:count]
+
+    def _share_by_objects(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        self.all_gather_object(values, value)
+        return values
+
+    def _require(self, done: bool) -> None:
+        """A shortcut declines staged tensors only when the group has failed."""
+        if not done:
+            self._native.raise_failure()
+            raise TypeError("shm was given tensors that the framework has not staged")
+
+
+class _ShmTransfer(Transfer):
+    def __init__(self, native: "_core.Group", transfer: "_core.Transfer") -> None:
+        self._native, self._transfer = native, transfer
+
+    def wait(self) -> int:
+        return self._native.wait(self._transfer)
+
+    def poll(self) -> bool:
+        return self._native.poll(self._transfer)

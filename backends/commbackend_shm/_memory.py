@@ -1,0 +1,82 @@
+"""Makes one memory file for a group, with every page reserved, so that no access can fault."""
+
+import contextlib
+import mmap
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from commbackend import Backend, BackendUnavailableError
+
+from ._handover import Share, fetch, offering
+
+T = TypeVar("T")
+
+
+def share_memory(group: Backend, share: Share, region_bytes: int, attach: Callable[[int], T]) -> T:
+    """Gives each rank `attach(fd)` of a file with a region per rank, or raises on every rank."""
+    need = f"{region_bytes:,} bytes of shared memory for each of {group.size} ranks"
+    with contextlib.ExitStack() as stack:
+        fd, ticket, problem = -1, None, None
+        if group.rank == 0:
+            try:
+                fd = _create(region_bytes * group.size)
+                stack.callback(os.close, fd)
+                ticket = stack.enter_context(offering([fd]))
+            except OSError as error:
+                problem = f"could not reserve {need}: {error}"
+        answers = share([problem, ticket])
+        _raise_problems(group, [problem for problem, _ in answers])
+
+        try:
+            if group.rank != 0:
+                (fd,) = fetch(answers[0][1], group.timeout)
+                stack.callback(os.close, fd)
+        except (OSError, ValueError) as error:
+            problem = (
+                f"cannot reach the memory of rank {group.ranks[0]} ({error}). shm needs one host, "
+                "user and network namespace; use 'auto' for ranks on several hosts"
+            )
+        else:
+            try:
+                # The owner reserves its region, which puts the pages on the owner's NUMA node.
+                os.posix_fallocate(fd, group.rank * region_bytes, region_bytes)
+                attached = attach(fd)
+            except (OSError, RuntimeError, MemoryError) as error:
+                problem = f"could not reserve {need}: {error}"
+        _raise_problems(group, share(problem))
+        return attached
+
+
+def whole_pages(size: int) -> int:
+    return max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
+
+
+def _create(size: int) -> int:
+    import fcntl  # not on every platform that imports this module
+
+    # Reserving more than there is would wake the kernel's OOM killer instead of failing.
+    available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    if available and size > int(available[1]) * 1024:
+        raise OSError(f"the host has only {int(available[1]) * 1024:,} bytes available")
+    fd = os.memfd_create("commbackend", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.fchmod(fd, 0o600)
+        os.ftruncate(fd, size)
+        fcntl.fcntl(
+            fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        )
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def _raise_problems(group: Backend, problems: list[str | None]) -> None:
+    troubled = {rank: text for rank, text in zip(group.ranks, problems, strict=True) if text}
+    if troubled:
+        rank, text = next(iter(troubled.items()))
+        others = f" (and {len(troubled) - 1} more)" if len(troubled) > 1 else ""
+        raise BackendUnavailableError(f"shm: rank {rank}{others} {text}", troubled)

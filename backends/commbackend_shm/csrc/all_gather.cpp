@@ -1,0 +1,68 @@
+// All-gather, gather and broadcast: a rank offers the same bytes to all, a chunk each turn, and
+// takes what it wants of the others' offers. While the peers read one chunk, it writes the next.
+#include "group.h"
+
+namespace shm {
+
+// `output(rank)` is where that rank's offer goes; it is empty if this rank does not want it.
+template <class Output>
+void Group::spread(Span offer, size_t longest, Span shared, bool past_cache, Output output) {
+  const auto take = [&](Lane& lane, int rank, size_t at, size_t width, const byte* source) {
+    const Span part = output(rank).clip(at, width);
+    if (part.data != source) lane.copier.add(part.data, source, part.size, past_cache);
+  };
+
+  const auto staged = [&](Lane& lane, size_t at, size_t end) {
+    Channel& channel = lane.channel;
+    do {
+      const size_t width = std::min(chunk_bytes_, end - at);
+      const Span part = offer.clip(at, width);
+      channel.next_turn();
+      lane.copier.add(channel.outbox(rank_, width), part.data, part.size);
+      // In the first turn nothing is written before the ranks' calls are known to agree.
+      const bool early = !channel.announcing();
+      if (early) take(lane, rank_, at, width, part.data);
+      lane.meet();
+      if (!early) take(lane, rank_, at, width, part.data);
+      for (int step = 1; step < size_; ++step) {
+        take(lane, peer_at(step), at, width, channel.outbox(peer_at(step), width));
+      }
+      at += width;
+    } while (at < end);
+  };
+
+  const auto direct = [&](Lane& lane, size_t begin, size_t end) {
+    for (int step = 0; step < size_; ++step) {
+      take(lane, peer_at(step), begin, end - begin, peer_memory_[peer_at(step)] + begin);
+    }
+  };
+
+  run(longest, shared, staged, direct);
+}
+
+void Group::all_gather(Parts outputs, Span input, DType dtype, Host& host) {
+  const size_t longest = outputs.longest();
+  const Header header{Collective::kAllGather,   dtype,           {}, kEveryRank,
+                      longest / size_of(dtype), outputs.digest()};
+  const Scope scope(*this, header, host);
+  spread(input, longest, header.sizes ? Span{} : input, outgrows_cache(longest * size_),
+         [&](int rank) { return outputs[rank]; });
+}
+
+void Group::gather(Parts outputs, Span input, DType dtype, int root, Host& host) {
+  check_root(root);
+  const Scope scope(*this, {Collective::kGather, dtype, {}, root, input.size / size_of(dtype)},
+                    host);
+  spread(input, input.size, input, outgrows_cache(input.size * size_),
+         [&](int rank) { return outputs[rank]; });
+}
+
+void Group::broadcast(Span data, DType dtype, int root, Host& host) {
+  check_root(root);
+  const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
+  const Scope scope(*this, header, host);
+  spread(rank_ == root ? data : Span{}, data.size, data, outgrows_cache(data.size),
+         [&](int rank) { return rank == root ? data : Span{}; });
+}
+
+}  // namespace shm

@@ -1,0 +1,162 @@
+// All-to-all and scatter: in each turn a rank publishes a slice for each peer, and takes the slice
+// that each peer published for it.
+//
+// In an all-to-all no rank knows the others' sizes. Each header gives the rank's longest part,
+// which tells how its first slices lie and how many turns there are. It also carries the digests of
+// what the rank sends, less those of what it expects: over all ranks these cancel if, and in
+// practice only if, every pair agrees. So no rank reads the whole table of sizes, unless it has to
+// explain it.
+#include <cstring>
+
+#include "group.h"
+#include "mismatch.h"
+
+namespace shm {
+namespace {
+
+uint64_t pair_digest(int from, int to, size_t bytes) {
+  return mix(mix(0, from * kMaxRanks + to), bytes);
+}
+
+}  // namespace
+
+// `output(rank)` is where that rank's part goes. `settle()` runs in the turn that announced the
+// headers, and gives the longest part of any rank.
+template <class Output, class Settle>
+void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle) {
+  const auto slice = [&](Lane& lane, int from, int to, size_t width) {
+    return lane.channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
+  };
+  const auto give = [&](Lane& lane, size_t at, size_t width) {
+    lane.channel.next_turn();
+    for (int step = 1; step < size_; ++step) {
+      const Span part = inputs[peer_at(step)].clip(at, width);
+      lane.copier.add(slice(lane, rank_, peer_at(step), width), part.data, part.size);
+    }
+    lane.meet();
+  };
+  const auto take = [&](Lane& lane, int rank, size_t at, size_t width, const byte* source) {
+    const Span part = output(rank).clip(at, width);
+    lane.copier.add(part.data, source, part.size, past_cache);
+  };
+  const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
+    take(lane, rank_, at, width, inputs[rank_].clip(at, width).data);
+  };
+
+  Lane& first = lanes_[0];
+  size_t done = 0, longest;
+  if (symmetric_count_) {
+    const bool direct = locate(inputs.whole());
+    longest = settle();
+    if (direct && longest == inputs.longest()) {
+      host_->will_block();
+      split(0, longest, [&](Lane& lane, size_t begin, size_t end) {
+        for (int step = 0; step < size_; ++step) {
+          const int peer = peer_at(step);
+          take(lane, peer, begin, end - begin, peer_memory_[peer] + rank_ * longest + begin);
+        }
+      });
+      return first.channel.barrier();
+    }
+  } else {
+    const size_t element_bytes = size_of(call_.header.dtype);
+    const auto first_width = [&](const Header& header) {
+      return std::min<uint64_t>(slice_bytes_ / element_bytes, header.count) * element_bytes;
+    };
+    give(first, 0, first_width(call_.header));
+    longest = settle();
+    keep_own(first, 0, slice_bytes_);
+    for (int step = 1; step < size_; ++step) {
+      const int peer = peer_at(step);
+      const size_t width = first_width(first.channel.header(peer));
+      take(first, peer, 0, width, slice(first, peer, rank_, width));
+    }
+    done = slice_bytes_;
+  }
+  if (done >= longest) return first.copier.flush();
+
+  host_->will_block();
+  split(done, longest, [&](Lane& lane, size_t begin, size_t end) {
+    for (size_t at = begin; at < end; at += slice_bytes_) {
+      const size_t width = std::min(slice_bytes_, end - at);
+      give(lane, at, width);
+      keep_own(lane, at, width);
+      for (int step = 1; step < size_; ++step) {
+        take(lane, peer_at(step), at, width, slice(lane, peer_at(step), rank_, width));
+      }
+    }
+  });
+}
+
+void Group::scatter(Span output, Parts inputs, DType dtype, int root, Host& host) {
+  check_root(root);
+  const Scope scope(*this, {Collective::kScatter, dtype, {}, root, output.size / size_of(dtype)},
+                    host);
+  exchange(
+      inputs, outgrows_cache(output.size), [&](int rank) { return rank == root ? output : Span{}; },
+      [&] { return output.size; });
+}
+
+void Group::all_to_all(Parts outputs, Parts inputs, DType dtype, Host& host) {
+  Header header{Collective::kAllToAll, dtype, {}, kEveryRank, inputs.longest() / size_of(dtype)};
+  size_t received = outputs[rank_].size;
+  for (int step = 1; step < size_; ++step) {
+    const int peer = peer_at(step);
+    header.sizes += pair_digest(rank_, peer, inputs[peer].size);
+    header.sizes -= pair_digest(peer, rank_, outputs[peer].size);
+    received += outputs[peer].size;
+  }
+  const Scope scope(*this, header, host);
+  exchange(
+      inputs, outgrows_cache(received), [&](int rank) { return outputs[rank]; },
+      [&] {
+        uint64_t balance = header.sizes, longest = header.count;
+        for (int step = 1; step < size_; ++step) {
+          const Header theirs = lanes_[0].channel.header(peer_at(step));
+          balance += theirs.sizes;
+          longest = std::max(longest, theirs.count);
+        }
+        if (balance) throw_unequal_pair(outputs, inputs);
+        return longest * size_of(dtype);
+      });
+}
+
+// Every rank is here. They publish what they send and expect, and each looks for the first pair.
+void Group::throw_unequal_pair(const Parts& outputs, const Parts& inputs) {
+  struct Counts {
+    uint64_t sends, expects;
+  };
+  Channel& channel = lanes_[0].channel;
+  const auto entry = [&](int rank, int peer) {
+    return channel.buffer(rank) + peer * sizeof(Counts);
+  };
+  const auto counts = [&](int rank, int peer) {
+    Counts counts;
+    std::memcpy(&counts, entry(rank, peer), sizeof(counts));
+    return counts;
+  };
+  const size_t element_bytes = size_of(call_.header.dtype);
+  channel.next_turn();
+  for (int peer = 0; peer < size_; ++peer) {
+    const Counts own{inputs[peer].size / element_bytes, outputs[peer].size / element_bytes};
+    std::memcpy(entry(rank_, peer), &own, sizeof(own));
+  }
+  channel.meet();
+
+  const auto name = [&](int rank) { return "rank " + std::to_string(config_.global_ranks[rank]); };
+  const std::string heading = mismatch_heading(call_.number, config_);
+  for (int from = 0; from < size_; ++from) {
+    for (int to = 0; to < size_; ++to) {
+      const uint64_t sent = counts(from, to).sends, expected = counts(to, from).expects;
+      if (sent == expected) continue;
+      throw roster_.fail(Failure(Failure::Kind::kMismatch,
+                                 heading + "\n  " + name(from) + ": all_to_all sends " +
+                                     std::to_string(sent) + " elements to " + name(to) + "\n  " +
+                                     name(to) + ": all_to_all expects " + std::to_string(expected) +
+                                     " elements from " + name(from)));
+    }
+  }
+  throw roster_.fail(Failure(Failure::Kind::kMismatch, heading));
+}
+
+}  // namespace shm

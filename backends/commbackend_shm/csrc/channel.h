@@ -1,0 +1,99 @@
+// One lane of a group: the ranks take turns in lock step, each with a flag and a staging buffer.
+//
+// In a turn, a rank fills its buffer, publishes its flag, waits for everyone's, and reads theirs. A
+// turn can have a second such round. Turns alternate between two sets of slots and buffers, and two
+// are enough: a rank starts turn t + 2 only after it has seen every flag of turn t + 1, and a peer
+// publishes that flag only after its last access in turn t.
+//
+// One thread uses a channel at a time.
+#pragma once
+
+#include <vector>
+
+#include "roster.h"
+
+namespace shm {
+
+class Channel {
+ public:
+  Channel(const Segment& segment, Roster& roster, const Config& config, int lane);
+
+  struct Call {
+    Header header;
+    uint64_t number;
+    uint32_t skipped_calls;
+  };
+
+  // Binds the channel to a call. With `announce`, its first round compares the ranks' headers.
+  void open(const Call& call, Host& host, bool announce) {
+    call_ = &call;
+    host_ = &host;
+    announcing_ = announce;
+  }
+  bool announcing() const { return announcing_; }
+
+  void next_turn() {
+    ++turn_;
+    stamp_ = 2 * turn_;
+  }
+
+  // Where `rank` puts `bytes` for this turn.
+  byte* outbox(int rank, size_t bytes) const {
+    return bytes <= kInlineBytes ? slot(rank).payload : buffer(rank);
+  }
+  byte* buffer(int rank) const {
+    // Two ranks swap buffers each time round, so that each writes the lines that it read last.
+    const int home = size_ == 2 ? rank ^ ((turn_ >> 1) & 1) : rank;
+    return peers_[home].buffers[turn_ & 1];
+  }
+  // A rank's header, during the turn that announced it.
+  Header header(int rank) const { return slot(rank).header; }
+
+  // The two halves of a round. Local work fits between them.
+  void publish() {
+    Slot& own = slot(rank_);
+    if (announcing_) {
+      own.header = call_->header;
+      own.skipped_calls = call_->skipped_calls;
+    }
+    own.flag.store(stamp_, std::memory_order_release);
+  }
+  void await_peers();
+
+  void meet() {
+    publish();
+    await_peers();
+  }
+  // A turn without data.
+  void barrier() {
+    next_turn();
+    meet();
+  }
+
+ private:
+  struct Peer {
+    LaneControl* control;
+    byte* buffers[2];
+  };
+
+  Slot& slot(int rank) const { return peers_[rank].control->slots[turn_ & 1]; }
+  bool reached(uint32_t flag) const { return static_cast<int32_t>(flag - stamp_) >= 0; }
+  bool arrived(int rank) const {
+    return rank == rank_ || reached(slot(rank).flag.load(std::memory_order_acquire));
+  }
+
+  void wait_slowly(int first_missing);
+  void check_on(int first_missing, Clock::time_point since);
+  void compare_headers();
+
+  Roster& roster_;
+  const Config& config_;
+  const int rank_, size_;
+  std::vector<Peer> peers_;
+  uint32_t turn_ = 0, stamp_ = 0;  // they wrap around
+  const Call* call_ = nullptr;
+  Host* host_ = nullptr;
+  bool announcing_ = false;
+};
+
+}  // namespace shm

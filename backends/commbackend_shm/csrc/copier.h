@@ -1,0 +1,42 @@
+// Collects the copies between two rounds of flags, and makes the large ones side by side.
+//
+// One copy at a time leaves a core waiting on one thing at a time: main memory, a peer's cache, or
+// its own write buffers. Side by side, those waits overlap.
+#pragma once
+
+#include <cstring>
+
+#include "kernels.h"
+
+namespace shm {
+
+inline void copy_now(byte* out, const byte* in, size_t bytes) {
+  if (bytes) std::memcpy(out, in, bytes);  // an empty tensor's pointer is null
+}
+
+class Copier {
+ public:
+  explicit Copier(const Kernels& kernels) : kernels_(&kernels) {}
+
+  // No copy may write what another one before the next `flush` reads or writes.
+  void add(byte* out, const byte* in, size_t bytes, bool past_cache = false) {
+    if (bytes < kLeastBytes) return copy_now(out, in, bytes);
+    copies_[count_++] = {out, in, bytes, past_cache};
+    if (count_ == kMostCopies) flush();
+  }
+
+  void flush() {
+    if (count_) kernels_->copy_together(copies_, count_);
+    count_ = 0;
+  }
+
+ private:
+  static constexpr size_t kLeastBytes = 4 << 10;
+  static constexpr int kMostCopies = 6;
+
+  const Kernels* kernels_;
+  Copy copies_[kMostCopies];
+  int count_ = 0;
+};
+
+}  // namespace shm

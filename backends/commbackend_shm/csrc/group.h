@@ -1,0 +1,171 @@
+// One rank's view of a group, and its collectives.
+//
+// Every collective blocks. Calls from several threads run one at a time. A call with a part per
+// rank takes `Parts`, and outputs overlap nothing, except that this rank's own part can be in
+// place. Each throws Failure or Interrupted, after which its outputs are undefined, unless the
+// ranks' calls differed: that is found before anything is written.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "channel.h"
+#include "copier.h"
+#include "lanes.h"
+#include "mailbox.h"
+
+namespace shm {
+
+// A span per rank: equal parts of one tensor, or separate tensors.
+class Parts {
+ public:
+  Parts() = default;  // all empty
+  Parts(Span whole, int size) : whole_(whole), part_bytes_(whole.size / size) {}
+  Parts(std::span<const Span> list) : list_(list) {}
+
+  Span operator[](int rank) const {
+    return list_.empty() ? Span{whole_.data + rank * part_bytes_, part_bytes_} : list_[rank];
+  }
+  // Empty for separate tensors.
+  Span whole() const { return whole_; }
+  size_t longest() const {
+    return list_.empty() ? part_bytes_ : std::ranges::max(list_, {}, &Span::size).size;
+  }
+  // Zero where the parts are equal.
+  uint64_t digest() const;
+
+ private:
+  Span whole_;
+  size_t part_bytes_ = 0;
+  std::span<const Span> list_;
+};
+
+class Group {
+ public:
+  // `fd` is a zeroed memory file of `Layout::region_bytes()` per rank. No rank may make a call
+  // before every rank has built its group.
+  Group(int fd, Config config);
+
+  void barrier(Host& host);
+  void all_reduce(Span data, DType dtype, ReduceOp op, Host& host);
+  void all_reduce_coalesced(std::span<const Span> tensors, DType dtype, ReduceOp op, Host& host);
+  void reduce(Span data, DType dtype, ReduceOp op, int root, Host& host);
+  void reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, Host& host);
+  void broadcast(Span data, DType dtype, int root, Host& host);
+  void all_gather(Parts outputs, Span input, DType dtype, Host& host);
+  void gather(Parts outputs, Span input, DType dtype, int root, Host& host);
+  void scatter(Span output, Parts inputs, DType dtype, int root, Host& host);
+  void all_to_all(Parts outputs, Parts inputs, DType dtype, Host& host);
+
+  // Counts a call that was switched off, so that a rank that skipped alone is found out.
+  void skip(Host& host);
+
+  // Lets collectives read tensors in `memory` where they lie. Every rank adds the same files in the
+  // same order. The group does not keep the memory alive.
+  void add_symmetric(const std::shared_ptr<Mapping>& memory, Host& host);
+
+  bool can_reduce(DType dtype, ReduceOp op) const { return kernels_.reducer(dtype, op); }
+  const Config& config() const { return config_; }
+  Roster& roster() { return roster_; }
+  Mailbox& mailbox() { return mailbox_; }
+
+ private:
+  static constexpr int kEveryRank = -1;  // as a root
+  static constexpr size_t kBucketBytes = 256 << 10;
+
+  struct Lane {
+    Channel channel;
+    Copier copier;
+    std::vector<const byte*> inputs;  // a reducer's
+
+    // The flag says that this rank has both filled its buffer and finished with its peers' last
+    // ones.
+    void meet() {
+      copier.flush();
+      channel.meet();
+    }
+  };
+
+  struct Symmetric {
+    uint64_t id;
+    std::weak_ptr<Mapping> memory;
+  };
+
+  // Holds the group for one call.
+  class Scope {
+   public:
+    Scope(Group& group, const Header& header, Host& host);
+    ~Scope();
+
+   private:
+    Group& group_;
+  };
+
+  // Covers `bytes` with `staged(lane, begin, end)`, which takes at least one turn, or with
+  // `direct(lane, begin, end)` if every rank's `shared` is symmetric memory: see `peer_memory_`.
+  template <class Staged, class Direct>
+  void run(size_t bytes, Span shared, Staged staged, Direct direct) {
+    if (bytes <= config_.tuning.one_shot_bytes) return finish(lanes_[0], 0, bytes, staged);
+    host_->will_block();
+    if (symmetric_count_ && locate(shared)) {
+      split(0, bytes, direct);
+      lanes_[0].channel.barrier();  // no rank's tensor is free until its peers are done with it
+    } else {
+      split(0, bytes, staged);
+    }
+  }
+
+  template <class Work>
+  void split(size_t begin, size_t end, Work work) {
+    const size_t lanes = std::min<size_t>(lanes_.size(), (end - begin) / config_.tuning.lane_bytes);
+    if (lanes <= 1) return finish(lanes_[0], begin, end, work);
+    split_among(lanes, begin, end, work);
+  }
+
+  template <class Work>
+  static void finish(Lane& lane, size_t begin, size_t end, const Work& work) {
+    work(lane, begin, end);
+    lane.copier.flush();
+  }
+
+  void split_among(int lanes, size_t begin, size_t end,
+                   const std::function<void(Lane&, size_t, size_t)>& work);
+  bool locate(Span shared);
+  Reducer reducer(DType dtype, ReduceOp op) const;
+  bool outgrows_cache(size_t bytes) const { return bytes >= config_.tuning.stream_bytes; }
+  void check_root(int root) const;
+
+  void reduce_whole(Span data, Reducer reduce, int root);
+  template <class Output>
+  void spread(Span offer, size_t longest, Span shared, bool past_cache, Output output);
+  template <class Output, class Settle>
+  void exchange(Parts inputs, bool past_cache, Output output, Settle settle);
+  [[noreturn]] void throw_unequal_pair(const Parts& outputs, const Parts& inputs);
+
+  // The place of `peer` in the order of `rank`'s peers, and the `step`-th peer in this rank's. Each
+  // rank starts with its right-hand neighbour, so that they do not all read the same rank at once.
+  int place(int peer, int rank) const { return peer - rank - 1 + (peer > rank ? 0 : size_); }
+  int peer_at(int step) const { return rank_ + step - (rank_ + step < size_ ? 0 : size_); }
+
+  const Config config_;
+  const int rank_, size_;
+  const Kernels& kernels_;
+  const size_t chunk_bytes_;  // a turn's worth where every peer reads the same bytes
+  const size_t slice_bytes_;  // and where each peer reads its own
+  Segment segment_;
+  Roster roster_;
+  Mailbox mailbox_;
+  std::vector<Lane> lanes_;
+  LanePool pool_;
+
+  // All that follows belongs to the thread in `caller_`.
+  std::atomic<std::thread::id> caller_;
+  Channel::Call call_{};
+  Host* host_ = nullptr;
+  std::vector<Symmetric> symmetric_;
+  uint64_t symmetric_count_ = 0;
+  std::vector<byte*> peer_memory_;  // where each rank's `shared` lies, in a direct call
+  const std::unique_ptr<byte[]> bucket_{new byte[kBucketBytes]};  // untouched until it is used
+};
+
+}  // namespace shm

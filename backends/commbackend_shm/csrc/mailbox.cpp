@@ -1,0 +1,300 @@
+#include "mailbox.h"
+
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "copier.h"
+
+namespace shm {
+namespace {
+
+// A receiver that has stalled must leave cells for the others.
+constexpr int kCellsPerReceiver = kCells / 2;
+
+bool matches(const Transfer& receive, int sender, const Note& offer) {
+  return receive.tag == offer.tag && (receive.peer == sender || receive.peer == kAnySource);
+}
+
+std::string contents(DType dtype, size_t bytes, int tag) {
+  return std::string("(") + kDTypes[static_cast<size_t>(dtype)].name + ", " +
+         std::to_string(bytes / size_of(dtype)) + " elements, tag " + std::to_string(tag) + ")";
+}
+
+}  // namespace
+
+Mailbox::Mailbox(const Segment& segment, Roster& roster, const Config& config)
+    : segment_(segment), roster_(roster), config_(config), own_(segment.control(config.rank)) {
+  const auto arrived = std::make_shared<std::promise<void>>();
+  std::future<void> arrival = arrived->get_future();
+  thread_ = start_thread("shm-mailbox", [this, arrived] {
+    roster_.arrive();
+    arrived->set_value();
+    serve();
+    roster_.leave();
+  });
+  arrival.wait();
+}
+
+void Mailbox::close() {
+  std::call_once(closed_, [&] {
+    roster_.close();
+    stopping_.store(true);
+    own_.doorbell.fetch_add(1);
+    futex_wake_all(own_.doorbell);
+    thread_.join();
+    const std::lock_guard lock(mutex_);  // a waiter may be in the middle of a copy
+    finished_.notify_all();
+  });
+}
+
+void Mailbox::serve() {
+  for (uint32_t seen = own_.doorbell.load(); !stopping_.load(); seen = own_.doorbell.load()) {
+    {
+      const std::lock_guard lock(mutex_);
+      progress();
+    }
+    futex_wait(own_.doorbell, seen, std::chrono::hours(1));
+  }
+}
+
+void Mailbox::ring_doorbell(int rank) {
+  RankControl& peer = segment_.control(rank);
+  peer.doorbell.fetch_add(1);
+  if (!peer.pollers.load()) futex_wake_all(peer.doorbell);
+}
+
+std::shared_ptr<Transfer> Mailbox::start(bool is_send, Span data, DType dtype, int peer, int tag) {
+  if (peer < (is_send ? 0 : kAnySource) || peer >= config_.size()) {
+    throw std::invalid_argument("no such peer");
+  }
+  const Pointer transfer(new Transfer{is_send, data, dtype, peer, tag});
+  const std::lock_guard lock(mutex_);
+  roster_.throw_if_failed();
+  if (is_send) {
+    transfer->id = next_id_++;
+    offered_.emplace(transfer->id, transfer);
+    outgoing_[peer].notes.push_back({Note::kOffer, dtype, 0, tag, transfer->id, data.size});
+  } else {
+    const auto offer = std::ranges::find_if(unmatched_offers_, [&](const Offer& offer) {
+      return matches(*transfer, offer.sender, offer.note);
+    });
+    if (offer == unmatched_offers_.end()) {
+      unmatched_receives_.push_back(transfer);
+    } else {
+      accept(transfer, *offer);
+      unmatched_offers_.erase(offer);
+    }
+  }
+  progress();
+  return transfer;
+}
+
+void Mailbox::wait(Transfer& transfer, Host& host) {
+  if (transfer.done.load()) return;
+
+  // Nobody wakes this rank's thread while `pollers` is up, so each ring is this caller's to answer.
+  own_.pollers.fetch_add(1);
+  std::unique_lock lock(mutex_, std::defer_lock);
+  uint32_t seen;
+  do {
+    seen = own_.doorbell.load();
+    host.will_block();
+    lock.lock();
+    progress();
+    lock.unlock();
+  } while (!transfer.done.load() && roster_.healthy() &&
+           spin_until([&] { return own_.doorbell.load() != seen || transfer.done.load(); }, host,
+                      config_.crowded));
+  own_.pollers.fetch_sub(1);
+
+  lock.lock();
+  progress();
+  auto since = Clock::now();
+  for (size_t moved = transfer.moved; !transfer.done.load();) {
+    roster_.throw_if_failed();
+    if (finished_.wait_for(lock, kTick, [&] { return transfer.done.load(); })) return;
+    const std::string what = describe(transfer);
+    const std::vector<int> lost = lost_peers(transfer);
+    progress();  // a peer may have left its last notes behind
+    if (transfer.done.load()) return;
+    if (!lost.empty()) roster_.throw_gone(what, lost);
+    if (std::exchange(moved, transfer.moved) != transfer.moved) since = Clock::now();
+    if (Clock::now() - since > config_.timeout) {
+      std::vector<int> awaited;
+      for (int rank = 0; rank < config_.size(); ++rank) {
+        const bool could_send = transfer.peer == kAnySource && rank != config_.rank;
+        if (rank == transfer.peer || could_send) awaited.push_back(rank);
+      }
+      roster_.throw_timeout(what, awaited);
+    }
+    lock.unlock();  // the host may run a signal handler that uses the group
+    roster_.throw_if_interrupted(what, host);
+    lock.lock();
+  }
+}
+
+bool Mailbox::poll(Transfer& transfer) {
+  if (transfer.done.load() || !roster_.healthy()) return true;
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && !lost_peers(transfer).empty();
+}
+
+std::vector<int> Mailbox::lost_peers(const Transfer& transfer) const {
+  if (transfer.peer != kAnySource) {
+    return roster_.is_gone(transfer.peer) ? std::vector{transfer.peer} : std::vector<int>{};
+  }
+  // A rank that died could have been the sender. One that left had finished sending.
+  std::vector<int> gone;
+  bool death = false;
+  for (int rank = 0; rank < config_.size(); ++rank) {
+    if (rank == config_.rank || !roster_.is_gone(rank)) continue;
+    gone.push_back(rank);
+    death |= roster_.has_died(rank);
+  }
+  return death || std::ssize(gone) == config_.size() - 1 ? gone : std::vector<int>{};
+}
+
+std::string Mailbox::describe(const Transfer& transfer) const {
+  return (transfer.is_send ? "send" : "recv") +
+         contents(transfer.dtype, transfer.data.size, transfer.tag);
+}
+
+void Mailbox::progress() {
+  if (!roster_.healthy()) return;  // the callers' memory may be gone
+  try {
+    for (int sender = 0; sender < config_.size(); ++sender) read_notes(sender);
+    for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
+      write_notes(entry->first);
+      const bool idle = entry->second.notes.empty() && entry->second.sends.empty();
+      entry = idle ? outgoing_.erase(entry) : std::next(entry);
+    }
+  } catch (const Failure&) {
+    finished_.notify_all();  // it is in the roster, where the waiters look
+  }
+}
+
+void Mailbox::read_notes(int sender) {
+  Ring& ring = segment_.ring(sender, config_.rank);
+  uint32_t read = ring.read.load(std::memory_order_relaxed);
+  const uint32_t written = ring.written.load();
+  if (written - read > kRingNotes) throw_corrupt(sender);
+  while (read != written) {
+    const Note note = ring.notes[read % kRingNotes];
+    handle(sender, note);
+    ring.read.store(++read);
+    if (ring.wants_room.load() && ring.wants_room.exchange(0)) ring_doorbell(sender);
+  }
+}
+
+void Mailbox::handle(int sender, const Note& note) {
+  if (note.kind == Note::kOffer && static_cast<size_t>(note.dtype) < kDTypeCount) {
+    const auto receive = std::ranges::find_if(unmatched_receives_, [&](const Pointer& receive) {
+      return matches(*receive, sender, note);
+    });
+    if (receive == unmatched_receives_.end()) return unmatched_offers_.push_back({sender, note});
+    accept(*receive, {sender, note});
+    unmatched_receives_.erase(receive);
+  } else if (note.kind == Note::kAccept) {
+    const auto send = offered_.find(note.id);
+    if (send == offered_.end() || send->second->peer != sender) throw_corrupt(sender);
+    outgoing_[sender].sends.push_back(send->second);
+    offered_.erase(send);
+  } else {
+    const auto entry = receiving_.find({sender, note.id});
+    if (note.kind != Note::kData || entry == receiving_.end()) throw_corrupt(sender);
+    Transfer& receive = *entry->second;
+    const Span part = receive.data.clip(receive.moved, kCellBytes);
+    if (note.cell >= kCells || note.bytes != part.size) throw_corrupt(sender);
+    copy_now(part.data, segment_.cell(sender, note.cell), part.size);
+    segment_.control(sender).cell_busy[note.cell].store(0);
+    receive.moved += part.size;
+    if (receive.moved == receive.data.size) {
+      finish(receive);
+      receiving_.erase(entry);
+    }
+    // The free cell may be the one that a send to another rank waits for.
+    ring_doorbell(sender);
+  }
+}
+
+void Mailbox::accept(const Pointer& receive, const Offer& offer) {
+  const Note& note = offer.note;
+  if (note.bytes != receive->data.size || note.dtype != receive->dtype) {
+    const auto line = [&](int rank) {
+      return "\n  rank " + std::to_string(config_.global_ranks[rank]);
+    };
+    throw roster_.fail(Failure(Failure::Kind::kMismatch,
+                               "a message on group '" + config_.name + "' differs between ranks" +
+                                   line(offer.sender) + ": send" +
+                                   contents(note.dtype, note.bytes, note.tag) + line(config_.rank) +
+                                   ": " + describe(*receive)));
+  }
+  receive->peer = offer.sender;
+  receiving_.emplace(std::pair(offer.sender, note.id), receive);
+  outgoing_[offer.sender].notes.push_back({Note::kAccept, note.dtype, 0, note.tag, note.id, 0});
+}
+
+void Mailbox::write_notes(int receiver) {
+  Outgoing& outgoing = outgoing_[receiver];
+  Ring& ring = segment_.ring(config_.rank, receiver);
+  uint32_t written = ring.written.load(std::memory_order_relaxed);
+  const auto full = [&] { return written - ring.read.load() >= kRingNotes; };
+  while (!outgoing.notes.empty() || !outgoing.sends.empty()) {
+    if (full()) {
+      ring.wants_room.store(1);
+      if (full()) return;
+    }
+    Note& note = ring.notes[written % kRingNotes];
+    const bool is_data = outgoing.notes.empty();
+    if (!is_data) {
+      note = outgoing.notes.front();
+      outgoing.notes.pop_front();
+    } else if (!write_data(receiver, note)) {
+      return;
+    }
+    ring.written.store(++written);
+    ring_doorbell(receiver);
+    // The receiver keeps the memory mapped, so the sender is free to go, even to exit.
+    if (is_data && outgoing.sends.front()->moved == outgoing.sends.front()->data.size) {
+      finish(*outgoing.sends.front());
+      outgoing.sends.pop_front();
+    }
+  }
+}
+
+bool Mailbox::write_data(int receiver, Note& note) {
+  int free_cell = -1, in_use = 0;
+  for (int cell = kCells - 1; cell >= 0; --cell) {
+    if (!own_.cell_busy[cell].load()) {
+      free_cell = cell;
+    } else if (cell_users_[cell] == receiver) {
+      ++in_use;
+    }
+  }
+  if (free_cell < 0 || in_use >= kCellsPerReceiver) return false;
+
+  Transfer& send = *outgoing_[receiver].sends.front();
+  const Span part = send.data.clip(send.moved, kCellBytes);
+  own_.cell_busy[free_cell].store(1);
+  cell_users_[free_cell] = receiver;
+  copy_now(segment_.cell(config_.rank, free_cell), part.data, part.size);
+  send.moved += part.size;
+  note = {Note::kData, send.dtype, static_cast<uint16_t>(free_cell), send.tag, send.id, part.size};
+  return true;
+}
+
+void Mailbox::finish(Transfer& transfer) {
+  transfer.done.store(true);
+  finished_.notify_all();
+}
+
+void Mailbox::throw_corrupt(int sender) {
+  const int global = config_.global_ranks[sender];
+  throw roster_.fail(Failure(
+      Failure::Kind::kPeer,
+      "rank " + std::to_string(global) + " wrote a corrupt note in group '" + config_.name + "'",
+      {global}));
+}
+
+}  // namespace shm
