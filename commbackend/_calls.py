@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ._arithmetic import ReduceOp, dtype_name
 from ._checks import Checks
-from ._dense import Staging, copy_values, is_part_of, may_overlap, share_elements
+from ._dense import LazyStaging, Staging, copy_values, is_part_of, may_overlap, share_elements
 from ._lowering import plan_reduction
 
 Tensors = Sequence[Tensor]
@@ -56,11 +56,12 @@ class Call(abc.ABC):
         return None
 
     def run(self) -> None:
-        for tensor in self.tensors:  # inputs too: the defaults write to empty views of them
+        tensors = self.tensors
+        for tensor in tensors:  # inputs too: the defaults write to empty views of them
             if tensor.is_inference() and not torch.is_inference_mode_enabled():
                 with torch.inference_mode():
                     return self.run()
-        staging = Staging()
+        staging = LazyStaging() if tensors and tensors[0].is_xla else Staging()
         if self.outputs is self.inputs:
             outputs = inputs = [staging.output(tensor, True) for tensor in self.outputs]
         else:
@@ -327,7 +328,8 @@ def fill(output: Tensor, input: Tensor) -> None:
     count = min(output.numel(), input.numel())
     copy_values(output[:count], input[:count])
     if count < output.numel():
-        output[count:].view(torch.uint8).zero_()
+        rest = output[count:]
+        (rest if rest.is_xla else rest.view(torch.uint8)).zero_()
 
 
 def _fill_each(outputs: Tensors, input: Tensor) -> None:

@@ -35,6 +35,25 @@ class Staging:
             copy_values(tensor, copy)
 
 
+class LazyStaging(Staging):
+    """For lazy tensors, which show neither addresses nor strides. A copy is only a graph's edge."""
+
+    __slots__ = ()
+
+    def input(self, tensor: Tensor, private: bool = False) -> Tensor:
+        return plain(tensor).clone().reshape(-1)
+
+    def output(self, tensor: Tensor, keep_values: bool = False) -> Tensor:
+        copy = self.input(tensor)
+        self._copies.append((plain(tensor), copy))
+        return copy
+
+    def write_back(self) -> None:
+        for tensor, copy in self._copies:
+            if copy.numel():
+                tensor.copy_(copy.view(tensor.shape))
+
+
 def plain(tensor: Tensor) -> Tensor:
     """The same memory outside autograd. Writing to it bumps no version, just as a transport's."""
     if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
@@ -48,7 +67,7 @@ def copy_values(target: Tensor, source: Tensor) -> Tensor:
     if dtype.is_complex or (dtype.itemsize > 1 and dtype.is_floating_point):
         return target.copy_(source)
     stand_in = _INTEGERS[dtype.itemsize]
-    if dtype == stand_in or target.is_neg() or source.is_neg():
+    if dtype == stand_in or target.is_xla or target.is_neg() or source.is_neg():
         return target.copy_(source)
     target.view(stand_in).copy_(source.view(stand_in))
     return target
@@ -71,6 +90,9 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The addresses from its first byte to just past its last."""
+    if tensor.is_xla:  # no address: all views of a storage get one place, beyond real memory
+        place = tensor.untyped_storage()._cdata << 64
+        return place, place + bool(tensor.numel())
     start = tensor.data_ptr()
     if tensor.is_contiguous():
         return start, start + tensor.nbytes
@@ -93,6 +115,9 @@ def share_elements(tensors: Sequence[Tensor]) -> bool:
     """Whether two elements, of one tensor or of two, are the same memory."""
     if len(tensors) == 1 and tensors[0].is_contiguous():
         return False
+    if tensors and tensors[0].is_xla:  # views of one storage cannot be told apart
+        written = [id(tensor) for tensor in tensors if tensor.numel()]
+        return len(set(written)) < len(written)
     cluster: list[Tensor] = []
     cluster_end = 0
     for (start, end), index in sorted((extent(t), index) for index, t in enumerate(tensors)):

@@ -170,7 +170,8 @@ class _Exchange:
         return all(frame.length <= _INLINE_BYTES for frame in self._frames)
 
     def _run(self, call: Call) -> None:
-        self._group._dispatcher.submit_internal(call)
+        with call.engine.eager():
+            self._group._dispatcher.submit_internal(call)
 
     def _empty(self, length: int) -> Tensor:
         return torch.empty(length, dtype=torch.uint8, device=self._group.device)

@@ -13,6 +13,7 @@ the search with an attribute `suspects`, the group ranks whose connections are d
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -143,6 +144,10 @@ class Primitives(abc.ABC):
 
     def do_enter_worker(self) -> None:  # noqa: B027
         """Runs first on the thread for async calls, which should sleep rather than spin."""
+
+    def eager(self) -> AbstractContextManager[None]:
+        """Surrounds exchanges that cannot wait in a lazy graph, since some rank reads them now."""
+        return nullcontext()
 
     def shortcuts(self) -> Shortcuts:
         """Asked once, after `do_connect`."""
