@@ -1,0 +1,185 @@
+"""The ranks of one call, and the few exchanges that the nested collectives are made of."""
+
+import functools
+import hashlib
+import operator
+import pickle
+import re
+import struct
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+import commbackend as cb
+
+from .._errors import name_ranks
+from .._process import joined_world
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_DIGEST = struct.Struct("<4i")
+_NO_DIGEST = (0, 0, 0, 0)
+_UNWRITTEN = -1
+
+
+def collective(function: Callable[P, T]) -> Callable[P, T]:
+    """As with any call, a rank outside the group warns and gets None."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if sits_out(function.__name__, kwargs.get("group")):
+            return cast(T, None)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def sits_out(name: str, group: Any) -> bool:
+    if group is None:
+        return False
+    if not isinstance(group, cb.Backend):
+        joined_world()
+    if outside := cb.get_rank(group) < 0:
+        warnings.warn(f"{name} does nothing: this rank is not in the group", stacklevel=3)
+    return outside
+
+
+class Peers:
+    """The members of `group`, for a call of the helper `name`. A lone process is a group of one."""
+
+    def __init__(self, name: str, group: Any) -> None:
+        self.name = name
+        backend = group if isinstance(group, cb.Backend) else joined_world()
+        self.group = backend if group is None else group
+        self.rank, self.size = 0, 1
+        self.ranks: Sequence[int] = (0,)
+        self.device = torch.device("cpu")
+        self._device_types: Sequence[str] = ()
+        if backend:
+            self.rank, self.size = cb.get_rank(self.group), cb.get_world_size(self.group)
+            self.device, self._device_types = backend.device, backend.device_types
+            self.ranks = backend.ranks
+            if backend is not self.group:
+                self.ranks = [cb.get_global_rank(group, rank) for rank in range(self.size)]
+
+    def root(self, label: str, rank: int) -> int:
+        """The place in the group of the global rank that an argument names."""
+        if isinstance(rank, bool) or not hasattr(rank, "__index__"):
+            raise TypeError(f"{self.name}: {label} must be an integer, not {rank!r}")
+        if operator.index(rank) not in self.ranks:
+            text = f"{label} is rank {rank}, but the group's ranks are {list(self.ranks)}"
+            raise ValueError(f"{self.name}: {text}")
+        return self.ranks.index(operator.index(rank))
+
+    def wire(self, device: torch.device) -> torch.device:
+        """Where a tensor on `device` must be to travel."""
+        if device == self.device or self.size == 1:
+            return device
+        if device.type == self.device.type:
+            return self.device
+        by_device = re.findall(r"(\w+):", cb.get_backend(self.group))  # as in "cpu:shm,cuda:nccl"
+        return device if device.type in (*self._device_types, *by_device) else self.device
+
+    def own_device(self, kind: str) -> torch.device:
+        """This rank's device of a type that a peer uses, or the CPU if it has none."""
+        if kind == self.device.type:
+            return self.device
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        if accelerator is None or accelerator.type != kind:
+            return torch.device("cpu")
+        return torch.device(kind, torch.accelerator.current_device_index())
+
+    # Agreement.
+
+    def alike(self, facts: object) -> bool:
+        """True if every rank passed the same facts, other than None. False calls for `compare`."""
+        if self.size == 1:
+            return facts is not None
+        try:
+            text = pickle.dumps((self.name, facts), protocol=5)
+            digest = _DIGEST.unpack(hashlib.blake2b(text, digest_size=_DIGEST.size).digest())
+        except Exception:  # a key that cannot be pickled, which `compare` reports
+            facts = None
+        mine = [self.rank, *(_NO_DIGEST if facts is None else digest)]
+        frame = torch.tensor(mine, dtype=torch.int32, device=self.device)
+        frames = frame.new_full((self.size * len(mine),), _UNWRITTEN)
+        cb.all_gather_single(frames, frame, self.group)
+        seen = frames.tolist()
+        if seen[0] == _UNWRITTEN:
+            text = "needs its result at once, so it cannot run in a coalescing block"
+            raise cb.CommError(f"{self.name} {text}; it joins its tensors by itself")
+        # If all_gather is switched off, the rank numbers give that away.
+        expected = [word for rank in range(self.size) for word in (rank, *mine[1:])]
+        return facts is not None and seen == expected
+
+    def compare(self, arguments: str, failure: Exception | None, details: Any = None) -> list[Any]:
+        """Every rank's details. All raise if their calls differ, or if one has failed."""
+        reports = self.share((f"{self.name}({arguments})", failure and repr(failure), details))
+        calls, failures, all_details = zip(*reports, strict=True)
+        if failure:
+            raise failure
+        if len(set(calls)) > 1:
+            raise self.mismatch("the ranks made different calls", calls)
+        if failed := {rank: text for rank, text in zip(self.ranks, failures, strict=True) if text}:
+            lines = "".join(f"\n  rank {rank}: {text}" for rank, text in list(failed.items())[:8])
+            raise cb.PeerError(f"{self.name} failed on {name_ranks(failed)}{lines}", failed)
+        return list(all_details)
+
+    def together(self, arguments: str, step: Callable[[], T]) -> T:
+        """The result of a local step. If it raises on one rank, all raise."""
+        failure = None
+        try:
+            result = step()
+        except Exception as error:
+            failure = error
+        if not self.alike(None if failure else arguments):
+            self.compare(arguments, failure)
+        return result
+
+    def mismatch(self, subject: str, values: Sequence[str]) -> cb.MismatchError:
+        """An error that lists each rank's value, and blames those outside the majority."""
+        holders: dict[str, list[int]] = {}
+        for rank, value in zip(self.ranks, values, strict=True):
+            holders.setdefault(value, []).append(rank)
+        lines = "".join(f"\n  {name_ranks(ranks)}: {value}" for value, ranks in holders.items())
+        majority = set(max(holders.values(), key=len))
+        at_fault = [rank for rank in self.ranks if rank not in majority]
+        return cb.MismatchError(f"{self.name}: {subject}{lines}", at_fault)
+
+    # Traffic. Roots are places in the group.
+
+    def share(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            cb.all_gather_object(values, value, self.group)
+        return values
+
+    def broadcast_objects(self, values: list[Any], root: int) -> None:
+        if self.size > 1:
+            cb.broadcast_object_list(values, self.ranks[root], self.group)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        if self.size > 1:
+            cb.broadcast(tensor, self.ranks[root], self.group)
+
+    def all_reduce(self, flat: Tensor, op: cb.ReduceOp) -> None:
+        if self.size > 1:
+            cb.all_reduce(flat, op, self.group)
+
+    def gather(self, flat: Tensor, root: int | None) -> Tensor | None:
+        """A row from each rank, on the root or, without one, on every rank."""
+        if self.size == 1:
+            return flat[None]
+        if root not in (None, self.rank):
+            cb.gather(flat, None, self.ranks[root], self.group)
+            return None
+        rows = flat.new_empty((self.size, flat.numel()))
+        if root is None:
+            cb.all_gather_single(rows.view(-1), flat, self.group)
+        else:
+            cb.gather(flat, rows.unbind(), self.ranks[root], self.group)
+        return rows
