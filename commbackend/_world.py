@@ -7,6 +7,8 @@ from torch.distributed import Store
 
 from . import _rendezvous
 from ._backend import Backend
+from ._bridge import sharing
+from ._bridge.foreign import backend_of
 from ._config import AUTO, parse_spec
 from ._errors import CommError, ConfigError
 from ._group import DEFAULT_TIMEOUT, Origin
@@ -31,13 +33,19 @@ def init(
 
     `backend` is a config string; without one it is COMMBACKEND, or else "auto". Ranks come from the
     arguments, an initialised torch.distributed, or the launcher. With none, there is one rank.
+    torch.distributed is initialised on the same world, unless it was already.
     """
-    if current.session.world is not None:
+    torchs = sharing.default_group()
+    if torchs and sharing.OURS in torchs.holders:
+        torchs = None
+    if current.session.world not in (None, torchs and torchs.backend):
         raise CommError("commbackend is initialised already; call destroy_process_group() first")
     spec = default_spec() if backend is None else backend
     spec_timeout = check_spec(spec).get("timeout", DEFAULT_TIMEOUT)
     seconds = spec_timeout if timeout is None else parse_duration(timeout)
     told = any(argument is not None for argument in (rank, world_size, init_method, store))
+    if torchs and not told and timeout is None and _suits(torchs.backend, backend):
+        return sharing.join(torchs)
     place = None if told else _plugin_rendezvous(spec, seconds)
     place = place or _rendezvous.find(rank, world_size, init_method, store, seconds)
     return start_world(spec, place, seconds)
@@ -48,13 +56,24 @@ def default_spec() -> str:
 
 
 def start_world(spec: str, place: Rendezvous, timeout: float) -> Backend:
+    world = build_world(spec, place, timeout)
+    if not place.ranks_are_threads:  # torch has one default group for the whole process
+        sharing.start_torch(world)
+    return world
+
+
+def build_world(spec: str, place: Rendezvous, timeout: float) -> Backend:
+    from . import _operators  # noqa: F401  # it imports this module, and lets calls be compiled
+
     if place.ranks_are_threads:
         current.session = Session()
     session = current.session
-    _switch_off_by_environment(session)
+    switch_off_by_environment(session)
     origin = Origin(tuple(range(place.size)), place.local_rank)
     session.world = build(spec, _rendezvous.fresh_namespace(place), place.rank, timeout, origin)
     session.refresh()
+    if not place.ranks_are_threads:
+        sharing.end_with_torch(session.world)
     end_groups_with_worker_process()
     return session.world
 
@@ -67,7 +86,13 @@ def resolve(group: Any) -> Backend:
         return world
     if isinstance(group, Backend):
         return group
-    raise TypeError(f"group must come from init or new_group, unlike {group!r}")
+    return backend_of(group, lambda: resolve(None))
+
+
+def _suits(world: Backend, spec: str | None) -> bool:
+    names = (world._origin.spec, world.get_backend())
+    fits = spec is None or any(parse_spec(spec) == parse_spec(name) for name in names)
+    return fits and not world._dispatcher.failure
 
 
 def _plugin_rendezvous(spec: str, timeout: float) -> Rendezvous | None:
@@ -78,7 +103,7 @@ def _plugin_rendezvous(spec: str, timeout: float) -> Rendezvous | None:
     return None
 
 
-def _switch_off_by_environment(session: Session) -> None:
+def switch_off_by_environment(session: Session) -> None:
     try:
         families = parse_families([os.environ.get("COMMBACKEND_OFF", "")])
     except ValueError as error:

@@ -1,0 +1,42 @@
+"""Registers the torch.distributed backend "commbackend". Every `import torch` runs this.
+
+It stands outside the package, and imports none of it until a group is asked for: torch is only
+half imported at this point, and a program that does not use us must not pay for us.
+"""
+
+import os
+import warnings
+from typing import Any
+
+NAME = "commbackend"
+
+
+def register() -> None:
+    try:
+        import torch.distributed as dist
+
+        if not dist.is_available() or NAME in dist.Backend.backend_list:
+            return
+        # Listing another device would make us its default on some releases. The group that we
+        # return serves them all anyway.
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+        if os.environ.get("COMMBACKEND_RUN"):
+            from . import _takeover
+
+            _takeover.install()
+    except Exception as error:
+        warnings.warn(f"commbackend could not register with torch: {error!r}", stacklevel=1)
+
+
+def _create(request: Any, pg_options: Any) -> Any:
+    from commbackend._bridge.creation import create
+
+    return create(request, pg_options)
+
+
+class _Plugins(dict[str, Any]):
+    """Until 2.14, torch leaves a "cpu:gloo" group without a default backend if `keys` has any."""
+
+    def keys(self) -> Any:
+        return {name: None for name in self if name != NAME.upper()}.keys()

@@ -1,0 +1,1 @@
+"""The bridge: torch.distributed's process groups, served by our backends."""

@@ -1,0 +1,79 @@
+"""Our handles in the form that torch.distributed returns."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from .._coalescing import Deferred
+from .._work import Work, finished
+
+
+class BridgeWork(dist.Work):
+    """`ranks` are the group's, for a receive to tell its sender by."""
+
+    def __init__(self, work: Work, ranks: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.work, self._ranks = work, ranks
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self.work.wait(timeout)
+
+    def synchronize(self) -> None:
+        self.work.wait()
+
+    def is_completed(self) -> bool:
+        return self.work.is_completed()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.work.is_completed():
+                self.work.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.work.wait()
+        return self.work._result
+
+    def get_future(self) -> "Future[Any]":
+        if torch._C._current_graph_task_id() != -1:
+            # DDP waits for this future as the backward pass ends, in C++, where an error loses its
+            # class. Waiting just ahead of it raises ours, and lends the call this thread.
+            torch.autograd.Variable._execution_engine.queue_callback(self.work.wait)
+        # C++ takes an exception that Python has set for a value, and crashes on it. It does
+        # understand one that a callback raises.
+        return self.work.get_future().then(Future.value)
+
+    def _source_rank(self) -> int:
+        sender = self.work.source_rank()
+        if sender is None:  # it is switched off, and torch insists on a rank other than this one
+            return next(index for index, rank in enumerate(self._ranks) if rank != dist.get_rank())
+        return self._ranks.index(sender)
+
+    source_rank = _source_rank
+
+
+class _Done(BridgeWork):
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+
+#: What every blocking call returns. None would crash a caller in C++.
+DONE = _Done(finished("a blocking call", []))
+
+
+def all_of(name: str, works: Sequence[Work]) -> Work:
+    """One handle for several calls."""
+    whole = Deferred(name, [tensor for work in works for tensor in work._result])
+    whole.stages += works
+    whole.release(finished(name, []))
+    return whole

@@ -1,0 +1,135 @@
+"""Run a script on several ranks, with commbackend in place of Gloo."""
+
+import argparse
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .._errors import CommError
+from .._selection import check_spec
+from .._switches import parse_families
+from .._values import parse_count
+from .._world import default_spec
+from .usage import UsageError, argument_type, parse_path, require_writable
+
+_PLACEMENT_FLAGS = (
+    "nnodes",
+    "node-rank",
+    "master-addr",
+    "master-port",
+    "local-addr",
+    "rdzv-backend",
+    "rdzv-endpoint",
+    "rdzv-id",
+    "rdzv-conf",
+)
+_OTHER_FLAGS = ("max-restarts", "monitor-interval", "log-dir", "redirects", "tee")
+_SWITCHES = ("standalone", "no-python")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "-n",
+        *_spellings("nproc-per-node"),
+        dest="ranks",
+        metavar="N",
+        required=True,
+        type=argument_type(parse_count),
+        help="the number of ranks on this host",
+    )
+    add("--backend", metavar="SPEC", help="a config string (default: COMMBACKEND, or auto)")
+    add(
+        "--off",
+        metavar="FAMILIES",
+        action="append",
+        help="the calls that send nothing, such as all_reduce,broadcast",
+    )
+    add("--debug", action="store_true", help="check that the ranks' calls match, on any backend")
+    add("--trace", metavar="FILE", type=parse_path, help="record every call in FILE")
+    add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
+    add("script")
+    add("script_arguments", metavar="...", nargs=argparse.REMAINDER, help="the script's arguments")
+    torchrun = parser.add_argument_group("passed on to torchrun")
+    for flag in (*_PLACEMENT_FLAGS, *_OTHER_FLAGS):
+        torchrun.add_argument(*_spellings(flag), dest=flag, metavar="VALUE")
+    for flag in _SWITCHES:
+        torchrun.add_argument(*_spellings(flag), dest=flag, action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    # Imported here, so that the other subcommands do not wait for it.
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.update(_environment(arguments))
+    _check_script(arguments)
+    try:
+        torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments)))
+    except ChildFailedError as error:
+        return _report(error.failures.items())
+    except SignalException as error:  # torchrun has passed it on, and seen the ranks end
+        return 128 + error.sigval
+    except (ValueError, AssertionError, RuntimeError) as error:
+        raise CommError(f"torchrun: {error}") from error
+    return 0
+
+
+def _spellings(flag: str) -> list[str]:
+    return list(dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]))
+
+
+def _environment(arguments: argparse.Namespace) -> dict[str, str]:
+    """The variables that tell the ranks what to do, each checked as the ranks would check it."""
+    if os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        raise UsageError("TORCH_DEVICE_BACKEND_AUTOLOAD keeps torch from loading us; unset it")
+    spec = default_spec() if arguments.backend is None else arguments.backend
+    off = ",".join(arguments.off or [os.environ.get("COMMBACKEND_OFF", "")])
+    try:
+        check_spec(spec)
+        parse_families([off])
+    except (CommError, ValueError) as error:
+        raise UsageError(str(error)) from None
+    variables = {"COMMBACKEND_RUN": "1", "COMMBACKEND": spec, "COMMBACKEND_OFF": off}
+    if arguments.debug:
+        variables["COMMBACKEND_DEBUG"] = "1"
+    if arguments.trace:
+        require_writable(arguments.trace)
+        variables["COMMBACKEND_TRACE"] = str(arguments.trace.absolute())
+    return variables
+
+
+def _check_script(arguments: argparse.Namespace) -> None:
+    if vars(arguments)["no-python"]:
+        if not shutil.which(arguments.script):
+            raise UsageError(f"there is no program {arguments.script!r}")
+    elif not arguments.module and not os.path.exists(arguments.script):
+        raise UsageError(f"there is no script {arguments.script!r}")
+
+
+def _torchrun_arguments(arguments: argparse.Namespace) -> list[str]:
+    given = vars(arguments)
+    words = [f"--nproc-per-node={arguments.ranks}"]
+    if all(given[flag] is None for flag in _PLACEMENT_FLAGS):
+        # A free port, so that jobs can run side by side, and no need for the host's name to resolve.
+        words += ["--standalone", "--local-addr=127.0.0.1"]
+    flags = (*_PLACEMENT_FLAGS, *_OTHER_FLAGS)
+    words += [f"--{flag}={given[flag]}" for flag in flags if given[flag] is not None]
+    words += [f"--{flag}" for flag in (*_SWITCHES, "module") if given[flag]]
+    return [*words, "--", arguments.script, *arguments.script_arguments]
+
+
+def _report(failures: Iterable[tuple[int, Any]]) -> int:
+    """The status of the rank at fault. Its peers end on an exception, or on torchrun's signal."""
+    codes = {rank: failure.exitcode for rank, failure in failures}
+    rank = min(codes, key=lambda rank: ({1: 1, -signal.SIGTERM: 2}.get(codes[rank], 0), rank))
+    code: int = codes[rank]
+    if code == 1:  # any of these can be the cause, and their tracebacks say which
+        return code
+    how = f"exited with status {code}" if code > 0 else f"died: {signal.strsignal(-code)}"
+    print(f"commbackend: rank {rank} {how}", file=sys.stderr)
+    return code if code > 0 else 128 - code
