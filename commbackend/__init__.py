@@ -1,7 +1,9 @@
 """A pluggable communication layer for PyTorch."""
 
+from . import recorder
 from ._arithmetic import ReduceOp
 from ._backend import Backend
+from ._cost import CommCost, comm_cost
 from ._errors import (
     BackendUnavailableError,
     CommError,
@@ -59,7 +61,10 @@ from ._functions import (
     scatter,
     scatter_object_list,
     send,
+    shrink,
 )
+from ._mesh import init_device_mesh
+from ._process import is_distributed, is_local_main_process, is_main_process, zero_first
 from ._registry import register_backend
 from ._transfers import P2POp
 from ._work import Work
@@ -70,6 +75,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Backend",
     "BackendUnavailableError",
+    "CommCost",
     "CommError",
     "CommTimeoutError",
     "ConfigError",
@@ -98,6 +104,7 @@ __all__ = [
     "broadcast_comm_off",
     "broadcast_object_list",
     "coalescing_manager",
+    "comm_cost",
     "comm_off",
     "destroy_process_group",
     "gather",
@@ -111,11 +118,16 @@ __all__ = [
     "get_world_size",
     "inference_all_reduce",
     "init",
+    "init_device_mesh",
     "irecv",
+    "is_distributed",
     "is_initialized",
+    "is_local_main_process",
+    "is_main_process",
     "isend",
     "monitored_barrier",
     "new_group",
+    "recorder",
     "recv",
     "reduce",
     "reduce_comm_off",
@@ -128,4 +140,6 @@ __all__ = [
     "scatter",
     "scatter_object_list",
     "send",
+    "shrink",
+    "zero_first",
 ]

@@ -17,6 +17,7 @@ class Inquiry:
 
     def __init__(self, store: Store, rank: int, ranks: Sequence[int], name: str) -> None:
         self._store, self._rank, self._ranks, self._name = store, rank, ranks, name
+        self._skipped: set[str] = set()
 
     def announce(self, cause: CommError) -> CommError:
         """Returns the group's first cause, which is `cause` unless a peer was earlier."""
@@ -50,6 +51,22 @@ class Inquiry:
         """Each global rank's note, or None there; None altogether if the store is silent."""
         values = attempt(lambda: read_present(self._store, self._keys(topic)), _GRACE_SECONDS)
         return dict(zip(self._ranks, values, strict=True)) if values else None
+
+    def note_skip(self, family: str) -> None:
+        if family not in self._skipped:
+            self._skipped.add(family)
+            self.note("skipped", sorted(self._skipped))
+
+    def with_switches(self, error: CommError) -> CommError:
+        """A switch that is set on some ranks only shows up as a mismatch or a timeout: say so."""
+        if not isinstance(error, MismatchError | CommTimeoutError) or "switched off" in str(error):
+            return error
+        lines = [
+            f"\n  rank {rank} has skipped calls that were switched off: {', '.join(families)}"
+            for rank, families in (self.notes("skipped") or {}).items()
+            if isinstance(families, list)
+        ]
+        return type(error)(str(error) + "".join(lines), error.ranks)
 
     def _hold_roll_call(
         self, number: int, call: str, peer: int | None, error: OSError

@@ -3,19 +3,23 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
+import torch
+
 from ._calls import Call
 from ._checks import Checks
 from ._diagnosis import Inquiry
-from ._errors import CommError, CommTimeoutError, MismatchError, PeerError, UnsupportedError
-from ._primitives import NO_SHORTCUTS, Shortcuts, Transfer
+from ._errors import CommError, PeerError, UnsupportedError
+from ._observers import Observer, follow, observers_of, watch_of
+from ._primitives import NO_SHORTCUTS, Transfer
 from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
 from ._session import Session
-from ._switches import Switches
+from ._switches import Switches, shortcuts_of
 from ._transfers import LocalCopy, PointToPoint, TransferWork, pair_with_self
 from ._work import Work, finished
 
@@ -39,7 +43,10 @@ class Dispatcher:
         self.failure: CommError | None = None
         self.closed = False
         self._off: frozenset[str] = frozenset()
-        self._skipped: set[str] = set()
+        #: Those of this group alone. The session's come before them.
+        self.own_observers: list[Observer] = []
+        self._observers: Sequence[Observer] = ()
+        self._explained: CommError | None = None
         self._collectives = 0
         self._schedulers: dict[Group, Scheduler] = {}
         self._transfers: set[TransferWork] = set()
@@ -54,12 +61,13 @@ class Dispatcher:
     def refresh(self) -> None:
         with self._lock:
             self._off = self.switches.off | self.session.switches.off
-            closed = {
-                field.name: field.default
-                for field in dataclasses.fields(Shortcuts)
-                if field.name.startswith(tuple(self._off - {"reduce"}))
-            }
-            self._idle_shortcuts = dataclasses.replace(self._plugin_shortcuts, **closed)  # type: ignore[arg-type]
+            closed = {name: getattr(NO_SHORTCUTS, name) for name in shortcuts_of(self._off)}
+            shortcuts = dataclasses.replace(self._plugin_shortcuts, **closed)
+            if not self.closed:
+                self._observers = (*observers_of(self.session), *self.own_observers)
+                for observer in self._observers:
+                    shortcuts = observer.shortcuts(self.group, shortcuts)
+            self._idle_shortcuts = shortcuts
             self.gate_shortcuts()
 
     def gate_shortcuts(self) -> None:
@@ -74,13 +82,12 @@ class Dispatcher:
     # Collectives.
 
     def submit(self, call: Call, async_op: bool, may_queue: bool = True) -> Work | None:
-        if (queue := self._admit(call)) and may_queue:
+        if (queue := self._admit(call, async_op)) and may_queue:
             return queue.add(call, async_op)
         if async_op:
             scheduler = self.scheduler(call.engine)
-            return scheduler.submit(
-                lambda: self.execute(call), call.name, call.result, call.tensors
-            )
+            job = scheduler.submit(lambda: self.execute(call), call.name, call.result, call.tensors)
+            return self._explaining(job)
         self.scheduler(call.engine).run(lambda: self.execute(call))
         return None
 
@@ -101,6 +108,21 @@ class Dispatcher:
     def execute(self, call: Call) -> None:
         """Runs a collective whose turn has come."""
         self._collectives += 1
+        if watch := watch_of(call):
+            with watch:
+                self.guard(call, lambda: watch.begin(call))
+                self._run(call)
+        else:
+            self._run(call)
+
+    def drain(self) -> None:
+        """Waits until the async collectives have ended, on an accelerator too."""
+        for engine, scheduler in list(self._schedulers.items()):
+            scheduler.run(lambda: None)
+            if engine.async_mode == "stream":
+                torch.get_device_module(engine.device).synchronize(engine.device)
+
+    def _run(self, call: Call) -> None:
         if call.off:
             self._note_skip(call)
             call.engine.do_skip()
@@ -115,10 +137,12 @@ class Dispatcher:
     def open_queue(self) -> "Queue | None":
         return self.session.queues.get((threading.get_ident(), self.group))
 
-    def _admit(self, call: Call) -> "Queue | None":
+    def _admit(self, call: Call, async_op: bool) -> "Queue | None":
         """Settles whether the call is off, and returns the coalescing queue that it must join."""
         self.raise_if_failed()
         call.off = call.family in self._off and not call.internal
+        if self._observers:
+            follow(self.group, call, self._observers, async_op or bool(self.open_queue()))
         if not self.session.queues or call.internal:
             return None
         for (thread, group), queue in list(self.session.queues.items()):
@@ -127,16 +151,15 @@ class Dispatcher:
         return self.open_queue()
 
     def _note_skip(self, call: Call) -> None:
-        if call.family not in self._skipped:
-            self._skipped.add(call.family)
-            self.inquiry.note("skipped", sorted(self._skipped))
+        if not self.session.switches.trials:
+            self.inquiry.note_skip(call.family)
 
     # Sends and receives.
 
     def submit_transfers(self, calls: Sequence[PointToPoint], blocking: bool) -> Sequence[Work]:
         """Starts the transfers, or queues them. A blocking one that is queued has no handle."""
         pair_with_self(Checks(self.group, calls[0].name), calls)
-        queues = [self._admit(call) for call in calls]
+        queues = [self._admit(call, not blocking) for call in calls]
         if queue := queues[0]:
             return [work for call in calls if (work := queue.add(call, not blocking))]
         self.keep_transfer_order(calls)
@@ -153,6 +176,21 @@ class Dispatcher:
                 job.wait()
 
     def start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
+        watched = {call: watch for call in calls if (watch := watch_of(call))}
+        try:
+            for call, watch in watched.items():
+                self.guard(call, functools.partial(watch.begin, call))
+            works = self._start_transfers(calls)
+        except BaseException as error:
+            for watch in watched.values():
+                watch.end(error)
+            raise
+        for call, watch in watched.items():
+            if call.off:
+                watch.end(None)
+        return [*map(self._explaining, works)]
+
+    def _start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
         works: dict[PointToPoint, Work] = {}
         for call in calls:
             if call.off:
@@ -187,9 +225,9 @@ class Dispatcher:
             work.call.finish()
 
         # One that ended before the group failed is still good.
-        self.guard(
-            work.call, finish, even_if_failed=work.transfer.poll() is True and not self.closed
-        )
+        ended = work.transfer.poll() is True and not self.closed
+        with watch_of(work.call) or contextlib.nullcontext():
+            self.guard(work.call, finish, even_if_failed=ended)
         self._transfers.discard(work)
 
     def _prune_transfers(self) -> None:
@@ -203,7 +241,7 @@ class Dispatcher:
 
     def raise_if_failed(self) -> None:
         if self.failure:
-            raise copy.copy(self.failure)
+            raise self._cause()
 
     def has_failed_anywhere(self) -> bool:
         return bool(self.failure or self.inquiry.first_cause())
@@ -216,7 +254,7 @@ class Dispatcher:
         except UnsupportedError:
             raise
         except CommError as error:
-            self.fail(self.failure or self._with_switches(error))
+            self.fail(self.failure or self.inquiry.with_switches(error))
             raise self._cause() from error.__cause__
         except (TimeoutError, ConnectionError) as error:
             self.fail(self.failure or self._investigate(call, error))
@@ -247,25 +285,25 @@ class Dispatcher:
 
     def _cause(self) -> CommError:
         assert self.failure
-        return copy.copy(self.failure)
+        if not self._explained:  # only now: it can take a while, and the peers had to be told first
+            cause, more = self.failure, "" if self.closed else self._explain(failed=True)
+            self._explained = type(cause)(f"{cause}{more}", cause.ranks) if more else cause
+        return copy.copy(self._explained)
+
+    def _explain(self, failed: bool = False) -> str:
+        return "".join(observer.explain(self.group, failed) for observer in self._observers)
+
+    def _explaining(self, work: Work) -> Work:
+        if self._observers:
+            work._explain = self._explain
+        return work
 
     def _investigate(self, call: Call, error: OSError) -> CommError:
         # Breaking this rank's links brings the ranks that wait for it to the roll call.
         self.group.do_abort(PeerError(f"{call.describe()} failed: {error}"))
         peer = call.root if call.family == "p2p" else None
         cause = self.inquiry.roll_call(self._collectives, call.describe(), peer, error)
-        return self._with_switches(cause)
-
-    def _with_switches(self, error: CommError) -> CommError:
-        """A switch that is set on some ranks only shows up as a mismatch or a timeout: say so."""
-        if not isinstance(error, MismatchError | CommTimeoutError) or "switched off" in str(error):
-            return error
-        lines = [
-            f"\n  rank {rank} has skipped calls that were switched off: {', '.join(families)}"
-            for rank, families in (self.inquiry.notes("skipped") or {}).items()
-            if isinstance(families, list)
-        ]
-        return type(error)(str(error) + "".join(lines), error.ranks)
+        return self.inquiry.with_switches(cause)
 
     # The end.
 
@@ -280,11 +318,13 @@ class Dispatcher:
             self._wait_for_sends()
         finally:
             with self._lock:
-                name = self.group.group_name
+                name, failed = self.group.group_name, bool(self.failure)
                 self.failure = self.failure or CommError(f"group {name!r} has been destroyed")
                 self.gate_shortcuts()
             self.group.do_close()
             self._transfers.clear()
+            for observer in self._observers:
+                observer.close(self.group, failed)
 
     def _wait_for_sends(self) -> None:
         deadline = time.monotonic() + min(self.group.timeout, _SEND_GRACE_SECONDS)
@@ -296,5 +336,5 @@ class Dispatcher:
     def disown(self, cause: CommError) -> None:
         """In a forked child, which has the parent's state but none of its threads."""
         self._lock = threading.RLock()
-        self.failure, self.closed = cause, True
+        self.failure, self._explained, self.closed = cause, cause, True
         self.group._shortcuts = NO_SHORTCUTS

@@ -8,19 +8,26 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
+from . import _environment
 from ._backend import Backend
 from ._config import AUTO, Choice, parse_spec
+from ._debug import DebugChecks
 from ._errors import BackendUnavailableError, ConfigError, name_ranks
 from ._group import Origin
 from ._meeting import Meeting
 from ._registry import backend_class, backend_names, unavailable_reason
 from ._router import DeviceRouter
-from ._values import parse_duration
+from ._session import current
+from ._values import parse_bool, parse_duration
+from .recorder._job_trace import trace_job
 
 logger = logging.getLogger("commbackend")
 
 #: Options that the framework handles, on every backend.
-COMMON_OPTIONS: Mapping[str, Callable[[str], Any]] = {"timeout": parse_duration}
+COMMON_OPTIONS: Mapping[str, Callable[[str], Any]] = {
+    "timeout": parse_duration,
+    **dict.fromkeys(_environment.DEBUG_OPTIONS, parse_bool),
+}
 
 
 def check_spec(spec: str) -> dict[str, Any]:
@@ -41,11 +48,31 @@ def check_spec(spec: str) -> dict[str, Any]:
 
 def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) -> Backend:
     """Every member calls this together, with a store that no other group uses."""
-    origin = dataclasses.replace(
-        origin, spec=spec, settings={**origin.settings, **check_spec(spec)}
-    )
+    is_root = not origin.inner and origin.parent is None
+    inherited = {**(_environment.debug_settings() if is_root else {}), **origin.settings}
+    origin = dataclasses.replace(origin, spec=spec, settings=inherited | check_spec(spec))
     with Meeting(choosing_store(store), rank, origin.ranks, origin.name, timeout) as meeting:
-        return _Selection(meeting, store, origin).build()
+        if is_root:
+            _environment.apply_switches(current.session)
+        trace = _environment.trace_path(check=origin.ranks[rank] == 0) if is_root else None
+        group = _Selection(meeting, store, origin).build()
+    if trace:
+        trace_job(group, trace)
+    if debugging := _debugging(origin):
+        checks = DebugChecks(debugging["debug_sites"], debugging["debug_finite"])
+        group._dispatcher.own_observers.append(checks)
+        group._dispatcher.refresh()
+    return group
+
+
+def _debugging(origin: Origin) -> dict[str, bool]:
+    """The debug options, or none if debug mode is off. An inner group's owner does the checks."""
+    options = {
+        key: origin.settings.get(key, default)
+        for key, default in _environment.DEBUG_OPTIONS.items()
+    }
+    on = origin.settings.get("debug", options["debug_finite"]) and not origin.inner
+    return options | {"debug": True} if on else {}
 
 
 def choosing_store(store: Store) -> Store:
@@ -99,7 +126,7 @@ class _Selection:
             sorted(f"{c.device}:{c.name}" if c.device else c.name for c in self._choices)
         )
         origin = self._origin
-        debugging = sorted(f"{k}={v}" for k, v in origin.settings.items() if k != "timeout" and v)
+        debugging = [f"{key}={value}".lower() for key, value in _debugging(origin).items()]
         request = " ".join([asked, *debugging, f"for {len(origin.ranks)} ranks"])
         answers = self._meeting.share([request, {n: unavailable_reason(n) for n in candidates}])
         members = dict(zip(origin.ranks, answers, strict=True))

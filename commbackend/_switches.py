@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import dataclasses
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 from ._errors import unknown_name
+from ._primitives import Shortcuts
 
 FAMILIES = (
     "all_reduce",
@@ -41,11 +43,19 @@ def parse_families(names: Iterable[str]) -> frozenset[str]:
     return frozenset(families)
 
 
+def shortcuts_of(families: frozenset[str]) -> list[str]:
+    """The names of these families' shortcuts."""
+    prefixes = tuple(families - {"reduce"})  # it has none, and must not take reduce_scatter's
+    return [each.name for each in dataclasses.fields(Shortcuts) if each.name.startswith(prefixes)]
+
+
 class Switches:
     """A family is off while its flag is set or a `comm_off` block holds it."""
 
     def __init__(self, on_change: Callable[[], None], warned: set[str]) -> None:
         self.off: frozenset[str] = frozenset()
+        #: Above zero while `comm_cost` holds them, which is no mistake to warn of or to report.
+        self.trials = 0
         self._flags: set[str] = set()
         self._holds: collections.Counter[str] = collections.Counter()
         self._on_change, self._warned = on_change, warned
@@ -59,13 +69,16 @@ class Switches:
         self._update()
 
     @contextlib.contextmanager
-    def hold(self, families: frozenset[str]) -> Iterator[None]:
-        self._warn(families)
+    def hold(self, families: frozenset[str], on_trial: bool = False) -> Iterator[None]:
+        if not on_trial:
+            self._warn(families)
+        self.trials += on_trial
         self._holds.update(families)
         self._update()
         try:
             yield
         finally:
+            self.trials -= on_trial
             self._holds.subtract(families)
             self._update()
 

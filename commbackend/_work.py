@@ -17,6 +17,9 @@ Callback = Callable[[BaseException | None], None]
 class Work(abc.ABC):
     """An async call. It makes progress whether or not anyone waits for it."""
 
+    #: Gives the lines that a recording group adds to its errors.
+    _explain: Callable[[], str] = str
+
     def __init__(self, name: str, result: list[Tensor]) -> None:
         self._name, self._result = name, result
 
@@ -29,7 +32,7 @@ class Work(abc.ABC):
         # torch.distributed spells "no timeout" as a zero timedelta.
         seconds = parse_duration(timeout) if timeout else None
         if not self._wait(seconds):
-            raise CommTimeoutError(f"{self._name} is not done after {seconds:g} s")
+            raise CommTimeoutError(f"{self._name} is not done after {seconds:g} s{self._explain()}")
         return True
 
     @abc.abstractmethod

@@ -1,0 +1,58 @@
+"""The recorder's public functions. Each acts on all the groups of the calling rank."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from .._observers import group_or_widest
+from .._session import current
+from ._hooks import Callback, Hook
+from ._recorder import recorder_of
+from ._statistics import Statistics, rows_of
+from ._timeline import waited_for, write_trace
+
+
+def start(capacity: int | None = None) -> None:
+    """Starts recording. Every rank calls it at the same point of the program.
+
+    The timeline keeps the last `capacity` calls, at first 50,000. The statistics count them all.
+    """
+    if capacity is not None and (type(capacity) is not int or capacity < 1):
+        raise ValueError(f"capacity must be a whole number of calls above zero, not {capacity!r}")
+    recorder_of(current.session).start(current.session, capacity)
+
+
+def stop() -> None:
+    """Stops recording, and keeps what was recorded. Every rank calls it at the same point."""
+    recorder_of(current.session).stop(current.session)
+
+
+def reset() -> None:
+    """Empties this rank's statistics and timeline."""
+    recorder_of(current.session).reset()
+
+
+def statistics(*, across_ranks: bool = False, group: Any = None) -> Statistics:
+    """This rank's calls by op and size.
+
+    With `across_ranks`, all the ranks of `group` call it, and learn whom they waited for.
+    """
+    recorder = recorder_of(current.session)
+    waits = waited_for(recorder.gather_parts(group_or_widest(group))) if across_ranks else {}
+    return Statistics(rows_of(recorder.tallies), waits)
+
+
+def save_trace(path: str | os.PathLike[str], group: Any = None) -> None:
+    """All the ranks of `group` call it, and the first writes their timelines as a Chrome trace."""
+    file, members = Path(path).expanduser(), group_or_widest(group)
+    parts = recorder_of(current.session).gather_parts(members)
+    if members.rank == 0:
+        write_trace(file, parts)
+
+
+def add_hook(before: Callback | None = None, after: Callback | None = None) -> Hook:
+    """Calls these with a `CallInfo` around each op, on the thread that runs the op."""
+    given = [callback for callback in (before, after) if callback is not None]
+    if not given or not all(map(callable, given)):
+        raise TypeError(f"before or after must be a function, not {before!r} and {after!r}")
+    return Hook(current.session, before, after)

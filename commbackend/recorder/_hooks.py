@@ -1,0 +1,104 @@
+"""Users' functions before and after each op."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+
+from .._arithmetic import ReduceOp
+from .._calls import Call
+from .._checks import Checks
+from .._group import Group
+from .._observers import Ending, Observer, attach, detach
+from .._session import Session
+from ._log import payload_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class CallInfo:
+    """What a hook is told about a call."""
+
+    op: str
+    #: The family that switches it off, and whether it is off.
+    family: str
+    off: bool
+    #: The group's name, and its members' global ranks.
+    group: str
+    ranks: tuple[int, ...]
+    reduce_op: ReduceOp | None
+    #: The global rank of the root, or of a send's or receive's peer.
+    root: int | None
+    #: Those of its inputs, or of its outputs if it has none.
+    dtype: torch.dtype | None
+    shapes: tuple[tuple[int, ...], ...]
+    bytes: int
+    #: For `after` only: how long it took, and what it raised.
+    seconds: float | None = None
+    error: BaseException | None = None
+
+
+Callback = Callable[[CallInfo], object]
+
+
+class Hook:
+    """The handle of `add_hook`. As a context manager, it is removed when the block ends."""
+
+    def __init__(self, session: Session, before: Callback | None, after: Callback | None) -> None:
+        self._session, self._observer = session, _Callbacks(before, after)
+        attach(session, self._observer)
+
+    def remove(self) -> None:
+        """Calls that were made before this are still reported."""
+        detach(self._session, self._observer)
+
+    def __enter__(self) -> "Hook":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class _Callbacks(Observer):
+    def __init__(self, before: Callback | None, after: Callback | None) -> None:
+        self._before, self._after, self._thread = before, after, threading.local()
+
+    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
+        if getattr(self._thread, "in_hook", False):
+            raise ValueError(Checks(group, call.name).problem("a hook must not communicate"))
+        return True
+
+    def begin(self, group: Group, call: Call) -> Ending | None:
+        tensors = call.inputs or call.outputs
+        info = CallInfo(
+            op=call.name,
+            family=call.family,
+            off=call.off,
+            group=group.group_name,
+            ranks=group.ranks,
+            reduce_op=call.op,
+            root=None if call.root is None else group.ranks[call.root],
+            dtype=tensors[0].dtype if tensors else None,
+            shapes=tuple(tuple(tensor.shape) for tensor in tensors),
+            bytes=payload_bytes(call),
+        )
+        self._call(self._before, info)
+        start = time.perf_counter()
+
+        def end(error: BaseException | None) -> None:
+            seconds = time.perf_counter() - start
+            self._call(self._after, dataclasses.replace(info, seconds=seconds, error=error))
+
+        return end if self._after else None
+
+    def _call(self, callback: Callback | None, info: CallInfo) -> None:
+        if callback:
+            self._thread.in_hook = True
+            try:
+                callback(info)
+            except (TimeoutError, ConnectionError) as error:
+                # The dispatcher would take these for the transport's, and look for a lost peer.
+                raise RuntimeError(f"a hook of {info.op} raised {error!r}") from error
+            finally:
+                self._thread.in_hook = False

@@ -1,0 +1,124 @@
+"""COMMBACKEND_TRACE: the merged timeline, written when the job ends, however it ends.
+
+The transport may have failed by then, so the parts travel through the store. A rank posts its part
+when it ends, or earlier if the writer asks. The writer is the first rank to fail, or else rank 0.
+"""
+
+import json
+import logging
+import sys
+import threading
+import zlib
+from pathlib import Path
+
+from torch.distributed import PrefixStore
+
+from .._calls import Call
+from .._group import Group
+from .._observers import Observer, attach, detach, observers_of
+from .._primitives import Shortcuts
+from .._store import attempt, poll
+from ._entries import Entry
+from ._recorder import recorder_of
+from ._ticker import Ticker
+from ._timeline import Part, write_trace
+
+logger = logging.getLogger("commbackend")
+
+_LINGER_SECONDS = 10.0  # for the other ranks to end, and for the writer to write
+_ANSWER_SECONDS = 2.0
+_CHUNK_BYTES = 4 << 20  # torch's TCP store refuses values over 8 MiB
+
+
+def trace_job(group: Group, path: Path) -> None:
+    """Records until `group` ends, unless an earlier group of this rank sees to that already."""
+    session = group._dispatcher.session
+    if not any(isinstance(observer, _JobTrace) for observer in observers_of(session)):
+        recorder_of(session).start(session)
+        attach(session, _JobTrace(group, path))
+
+
+class _JobTrace(Observer):
+    def __init__(self, group: Group, path: Path) -> None:
+        self._group, self._path = group, path
+        self._recorder = recorder_of(group._dispatcher.session)
+        self._store = PrefixStore("trace", group.store)
+        self._posts, self._lock = 0, threading.Lock()
+        self._ticker = Ticker(group.size, self._answer)
+        self._ticker.start()
+
+    def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
+        return shortcuts
+
+    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
+        return False
+
+    def close(self, group: Group, failed: bool) -> None:
+        if group is not self._group:
+            return
+        self._ticker.stop()
+        detach(group._dispatcher.session, self)
+        failed = failed or sys.exc_info()[1] is not None  # as in `finally: destroy_process_group()`
+        try:
+            ended = attempt(self._sign_off, _LINGER_SECONDS)
+            seen_to = ended and attempt(lambda: self._end(failed, ended), 6 * _LINGER_SECONDS)
+            if not seen_to and (failed or not ended):
+                # Rank 0 took the store with it. Its trace, if it wrote one, holds more than this.
+                alone = self._path.with_stem(f"{self._path.stem}.rank{group.ranks[group.rank]}")
+                self._write(self._path if group.rank == 0 else alone, {})
+        finally:
+            self._recorder.stop(group._dispatcher.session)
+
+    def _answer(self) -> None:
+        if not self._posts and self._store.check(["asked"]):
+            self._post()
+
+    def _sign_off(self) -> int:
+        self._post()
+        return self._store.add("ended", 1)
+
+    def _end(self, failed: bool, ended: int) -> bool:
+        store, group = self._store, self._group
+        if store.check(["written"]):
+            if ended == group.size:  # it ran on after it had answered
+                self._merge()
+        elif failed or group.rank == 0:
+            if not failed:
+                poll(lambda: store.check(["asked"]) or self._all_posted(), _LINGER_SECONDS)
+            if store.add("asked", 1) == 1:
+                poll(self._all_posted, _ANSWER_SECONDS + 2 * self._ticker.seconds)
+                self._merge()
+                store.set("written", "yes")
+            else:  # a launcher ends every rank as soon as one exits with an error
+                poll(lambda: store.check(["written"]), _LINGER_SECONDS)
+        return True
+
+    def _all_posted(self) -> bool:
+        return self._store.check([f"part/{rank}" for rank in self._group.ranks])
+
+    def _post(self) -> None:
+        with self._lock:
+            data = zlib.compress(json.dumps(self._recorder.part()).encode(), 1)
+            self._posts += 1
+            me, keys = self._group.ranks[self._group.rank], []
+            for start in range(0, len(data), _CHUNK_BYTES):
+                keys.append(f"chunk/{me}/{self._posts}/{start}")
+                self._store.set(keys[-1], data[start : start + _CHUNK_BYTES])  # type: ignore[arg-type]
+            self._store.set(f"part/{me}", json.dumps(keys))
+
+    def _merge(self) -> None:
+        parts = {}
+        for rank in self._group.ranks:
+            if self._store.check([f"part/{rank}"]):
+                chunks = map(self._store.get, json.loads(self._store.get(f"part/{rank}")))
+                entries, taken_at = json.loads(zlib.decompress(b"".join(chunks)))
+                parts[rank] = Part([Entry(*entry) for entry in entries], taken_at)
+        self._write(self._path, parts)
+
+    def _write(self, path: Path, parts: dict[int, Part]) -> None:
+        group = self._group
+        parts = parts or {group.ranks[group.rank]: self._recorder.part()}
+        try:
+            write_trace(path, parts, [rank for rank in group.ranks if rank not in parts])
+        except OSError as error:  # it must not hide the error that ends the job
+            logger.warning("the trace was not written to %s: %s", path, error)

@@ -1,0 +1,130 @@
+"""One rank's recorder: the observer that feeds a log per group, a timeline and the tallies."""
+
+import collections
+import threading
+import time
+import weakref
+import zlib
+from collections.abc import Iterable
+
+import torch
+from torch.profiler import record_function
+
+from .._backend import Backend
+from .._calls import Call
+from .._group import Group
+from .._observers import Ending, Observer, attach, detach, observers_of
+from .._primitives import Shortcuts
+from .._session import Session
+from ._bulletin import Bulletin
+from ._entries import export
+from ._log import GroupLog, RawEntry, new_tallies
+from ._timeline import Part
+
+DEFAULT_CAPACITY = 50_000
+
+
+class Recorder(Observer):
+    def __init__(self) -> None:
+        self.tallies = new_tallies()
+        self._timeline: collections.deque[RawEntry] = collections.deque(maxlen=DEFAULT_CAPACITY)
+        self._logs: dict[Group, GroupLog] = {}
+        self._bulletins: dict[Group, Bulletin] = {}
+        self._namesakes: collections.Counter[str] = collections.Counter()
+        self._clock_shift = time.time_ns() - time.perf_counter_ns()
+        self._muted = threading.local()
+
+    def start(self, session: Session, capacity: int | None = None) -> None:
+        if capacity:
+            self._timeline = collections.deque(self._timeline.copy(), capacity)
+            for log in self._logs.values():
+                log.timeline = self._timeline
+        # Those of groups that ended while it was stopped.
+        self._logs = {group: log for group, log in self._logs.items() if group in session.groups}
+        if self not in observers_of(session):
+            attach(session, self)
+
+    def stop(self, session: Session) -> None:
+        detach(session, self)
+        while self._bulletins:
+            self._bulletins.popitem()[1].close(None)
+
+    def reset(self) -> None:
+        self._timeline.clear()
+        for by_size in list(self.tallies.values()):
+            for tally in by_size:
+                tally[:] = 0, 0, 0  # in place: the shortcuts hold them
+
+    def part(self) -> Part:
+        """This rank's share of the timeline, on the wall clock."""
+        in_flight = [entry for log in self._logs.copy().values() for entry in log.in_flight()]
+        raw = {(entry[2], entry[-2]): entry for entry in (*in_flight, *self._timeline.copy())}
+        entries = [export(entry, self._clock_shift) for entry in raw.values()]
+        return Part(entries, time.perf_counter_ns() + self._clock_shift)
+
+    def gather_parts(self, group: Backend) -> dict[int, Part]:
+        parts = [self.part()] * group.size
+        self._muted.on = True
+        try:
+            group.all_gather_object(parts, parts[0])
+        finally:
+            self._muted.on = False
+        return dict(zip(group.ranks, parts, strict=True))
+
+    def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
+        if group not in self._logs:
+            # Members make their groups in one order, so they count namesakes alike.
+            identity = f"{zlib.crc32(repr(group.ranks).encode()):x}:{group.group_name}"
+            self._namesakes[identity] += 1
+            key = f"{self._namesakes[identity]}.{identity}"
+            self._logs[group] = GroupLog(key, group.ranks, self._timeline, self.tallies)
+        if group not in self._bulletins:
+            self._bulletins[group] = Bulletin(
+                group, self._logs[group], lambda: list(self._in_flight_outside(group))
+            )
+        return self._logs[group].wrap(shortcuts)
+
+    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
+        if deferred and torch.autograd._profiler_enabled():
+            # The profiler does not see the thread that will run it.
+            with record_function(f"commbackend::{call.name} (start)"):
+                pass
+        return not getattr(self._muted, "on", False)
+
+    def begin(self, group: Group, call: Call) -> Ending:
+        end = self._logs[group].begin(call)
+        outlives_caller = call.family == "p2p" and call.name not in ("send", "recv")
+        if outlives_caller or not torch.autograd._profiler_enabled():
+            return end
+        span = record_function(f"commbackend::{call.name}").__enter__()
+
+        def end_with_range(error: BaseException | None) -> None:
+            span.__exit__(None, None, None)
+            end(error)
+
+        return end_with_range
+
+    def explain(self, group: Group, failed: bool) -> str:
+        bulletin = self._bulletins.get(group)
+        return bulletin.line_up(ask=failed) if bulletin else ""
+
+    def close(self, group: Group, failed: bool) -> None:
+        if bulletin := self._bulletins.pop(group, None):
+            bulletin.close("" if failed else "has left the group")
+        if log := self._logs.pop(group, None):
+            self._timeline.extend(log.in_flight())
+
+    def _in_flight_outside(self, group: Group) -> Iterable[str]:
+        for other, log in self._logs.copy().items():
+            if other is not group:
+                for entry in log.in_flight()[:2]:
+                    yield f"{export(entry).describe()} on group {other.group_name!r}"
+
+
+_recorders: weakref.WeakKeyDictionary[Session, Recorder] = weakref.WeakKeyDictionary()
+
+
+def recorder_of(session: Session) -> Recorder:
+    if session not in _recorders:
+        _recorders[session] = Recorder()
+    return _recorders[session]
