@@ -49,12 +49,10 @@ class ShmBackend(Backend):
         settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
         tuning = _core.Tuning(**settings)
 
-        def attach(fd: int) -> None:
-            self._native = _core.Group(
-                fd, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning
-            )
-
-        share_memory(self, self.share, tuning.region_bytes(self.size), attach)
+        memory = share_memory(self, self.share, tuning.region_bytes(self.size), _core.Mapping)
+        self._native = _core.Group(
+            memory, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning
+        )
 
     def do_abort(self, cause: CommError) -> None:
         self._native.abort(type(cause), str(cause).encode(errors="replace").decode(), cause.ranks)
@@ -139,12 +137,7 @@ class ShmBackend(Backend):
 
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         region_bytes = whole_pages(count * dtype.itemsize)
-        mapping = share_memory(
-            self,
-            self._share_by_objects,
-            region_bytes,
-            lambda fd: _core.Mapping(fd, self.size, region_bytes),
-        )
+        mapping = share_memory(self, self._share_by_objects, region_bytes, _core.Mapping)
         self._native.add_symmetric(mapping)
         region = (ctypes.c_char * region_bytes).from_address(mapping.address(self.rank))
         region.mapping = mapping  # type: ignore[attr-defined]  # the tensor keeps it alive

@@ -36,7 +36,7 @@ class Transfer: ...
 class Group:
     def __init__(
         self,
-        fd: int,
+        memory: Mapping,
         rank: int,
         ranks: Sequence[int],
         name: str,

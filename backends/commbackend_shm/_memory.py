@@ -15,8 +15,10 @@ from ._handover import Share, fetch, offering
 T = TypeVar("T")
 
 
-def share_memory(group: Backend, share: Share, region_bytes: int, attach: Callable[[int], T]) -> T:
-    """Gives each rank `attach(fd)` of a file with a region per rank, or raises on every rank."""
+def share_memory(
+    group: Backend, share: Share, region_bytes: int, attach: Callable[[int, int, int], T]
+) -> T:
+    """Gives each rank its mapping of a file with a region per rank, or raises on every rank."""
     need = f"{region_bytes:,} bytes of shared memory for each of {group.size} ranks"
     with contextlib.ExitStack() as stack:
         fd, ticket, problem = -1, None, None
@@ -43,7 +45,7 @@ def share_memory(group: Backend, share: Share, region_bytes: int, attach: Callab
             try:
                 # The owner reserves its region, which puts the pages on the owner's NUMA node.
                 os.posix_fallocate(fd, group.rank * region_bytes, region_bytes)
-                attached = attach(fd)
+                attached = attach(fd, group.size, region_bytes)
             except (OSError, RuntimeError, MemoryError) as error:
                 problem = f"could not reserve {need}: {error}"
         _raise_problems(group, share(problem))

@@ -237,8 +237,8 @@ struct PyMapping {
 // Each call holds the group, so `close` on another thread frees it only once that call is over.
 class PyGroup {
  public:
-  PyGroup(int fd, const Config& config)
-      : config_(config), group_(std::make_shared<Group>(fd, config)) {}
+  PyGroup(const PyMapping& mapping, const Config& config)
+      : config_(config), group_(std::make_shared<Group>(mapping.memory, config)) {}
   ~PyGroup() {
     // A forked child has neither the group's threads nor its memory, and must not touch them.
     if (getpid() != owner_) new std::shared_ptr<Group>(std::move(group_));
@@ -512,10 +512,10 @@ NB_MODULE(_core, module) {
   const auto any = nb::arg().none();
   nb::class_<PyGroup>(module, "Group")
       .def("__init__",
-           [](PyGroup* self, int fd, int rank, std::vector<int> ranks, std::string name,
-              double timeout, bool crowded, Tuning tuning) {
-             new (self) PyGroup(
-                 fd, {rank, ranks, name, std::chrono::duration<double>(timeout), crowded, tuning});
+           [](PyGroup* self, const PyMapping& mapping, int rank, std::vector<int> ranks,
+              std::string name, double timeout, bool crowded, Tuning tuning) {
+             new (self) PyGroup(mapping, {rank, ranks, name, std::chrono::duration<double>(timeout),
+                                          crowded, tuning});
            })
       .def("all_reduce", &PyGroup::all_reduce, any, any)
       .def("all_reduce_coalesced", &PyGroup::all_reduce_coalesced, any, any)

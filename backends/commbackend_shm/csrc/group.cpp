@@ -36,7 +36,7 @@ uint64_t Parts::digest() const {
   return equal ? 0 : digest;
 }
 
-Group::Group(int fd, Config config)
+Group::Group(std::shared_ptr<Mapping> memory, Config config)
     : config_(checked(std::move(config))),
       rank_(config_.rank),
       size_(config_.size()),
@@ -45,7 +45,7 @@ Group::Group(int fd, Config config)
           whole_lines(std::min(2 * config_.tuning.chunk_bytes, config_.tuning.buffer_bytes))),
       slice_bytes_(
           whole_lines(std::min(config_.tuning.chunk_bytes, config_.tuning.buffer_bytes / size_))),
-      segment_(fd, size_, config_.tuning),
+      segment_(std::move(memory), size_, config_.tuning),
       roster_(segment_, config_),
       mailbox_(segment_, roster_, config_),
       peer_memory_(size_) {

@@ -42,9 +42,9 @@ class Parts {
 
 class Group {
  public:
-  // `fd` is a zeroed memory file of `Layout::region_bytes()` per rank. No rank may make a call
+  // `memory` is zeroed, and has `Layout::region_bytes()` per rank. No rank may make a call
   // before every rank has built its group.
-  Group(int fd, Config config);
+  Group(std::shared_ptr<Mapping> memory, Config config);
 
   void barrier(Host& host);
   void all_reduce(Span data, DType dtype, ReduceOp op, Host& host);

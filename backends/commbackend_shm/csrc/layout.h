@@ -6,6 +6,9 @@
 
 #include <pthread.h>
 
+#include <memory>
+#include <stdexcept>
+
 #include "config.h"
 #include "header.h"
 #include "mapping.h"
@@ -95,26 +98,29 @@ class Layout {
 
 class Segment : private Layout {
  public:
-  Segment(int fd, int size, const Tuning& tuning)
-      : Layout(size, tuning), mapping_(fd, size, region_bytes()) {
-    mapping_.hide_from_children();
+  Segment(std::shared_ptr<Mapping> memory, int size, const Tuning& tuning)
+      : Layout(size, tuning), mapping_(std::move(memory)) {
+    if (mapping_->regions() != size || mapping_->region_bytes() != region_bytes()) {
+      throw std::invalid_argument("the memory does not have the group's layout");
+    }
+    mapping_->hide_from_children();
   }
 
   RankControl& control(int rank) const {
-    return *reinterpret_cast<RankControl*>(mapping_.region(rank));
+    return *reinterpret_cast<RankControl*>(mapping_->region(rank));
   }
   Ring& ring(int from, int to) const {
-    return reinterpret_cast<Ring*>(mapping_.region(to) + sizeof(RankControl))[from];
+    return reinterpret_cast<Ring*>(mapping_->region(to) + sizeof(RankControl))[from];
   }
   byte* cell(int rank, int index) const {
-    return mapping_.region(rank) + cells_ + index * kCellBytes;
+    return mapping_->region(rank) + cells_ + index * kCellBytes;
   }
   byte* buffer(int rank, int lane, int parity) const {
-    return mapping_.region(rank) + buffers_ + (2 * lane + parity) * buffer_bytes_;
+    return mapping_->region(rank) + buffers_ + (2 * lane + parity) * buffer_bytes_;
   }
 
  private:
-  Mapping mapping_;
+  std::shared_ptr<Mapping> mapping_;
 };
 
 }  // namespace shm

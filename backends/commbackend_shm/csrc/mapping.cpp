@@ -10,7 +10,8 @@
 
 namespace shm {
 
-Mapping::Mapping(int fd, int regions, size_t region_bytes) : region_bytes_(region_bytes) {
+Mapping::Mapping(int fd, int regions, size_t region_bytes)
+    : regions_(regions), region_bytes_(region_bytes) {
   struct stat status;
   const int seals = fcntl(fd, F_GET_SEALS);
   if (seals < 0 || fstat(fd, &status) != 0) {

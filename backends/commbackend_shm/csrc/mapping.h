@@ -14,12 +14,14 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
 
   byte* region(int rank) const { return base_ + rank * region_bytes_; }
+  int regions() const { return regions_; }
   size_t region_bytes() const { return region_bytes_; }
 
   // Keeps a forked child, such as a data loader, from holding the memory after the group's end.
   void hide_from_children();
 
  private:
+  int regions_;
   size_t region_bytes_, total_bytes_;
   byte* base_;
 };

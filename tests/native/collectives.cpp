@@ -1,0 +1,181 @@
+// Seeded random programs. Every value is a function of where it came from, so each rank can work
+// out what it should hold.
+#include "harness.h"
+#include "simd.h"
+
+namespace shm::test {
+namespace {
+
+constexpr DType kType = DType::kUInt32;
+constexpr size_t kSymmetricBytes = 1 << 20;
+
+class Program {
+ public:
+  Program(Group& group, int rank, Host& host, const Mapping* symmetric, size_t most)
+      : group_(group),
+        rank_(rank),
+        size_(group.config().size()),
+        host_(host),
+        symmetric_(symmetric),
+        most_(most),
+        random_(size_) {}
+
+  void run(int calls) {
+    constexpr void (Program::* kCalls[])() = {
+        &Program::all_reduce,     &Program::reduce,    &Program::coalesced,
+        &Program::reduce_scatter, &Program::broadcast, &Program::all_gather,
+        &Program::gather,         &Program::scatter,   &Program::all_to_all};
+    for (call_ = 0; call_ < calls; ++call_) {
+      count_ = random_() % (random_() % 3 ? most_ : 12);
+      root_ = random_() % size_;
+      uneven_ = random_() % 3 == 0;
+      // All ranks' inputs are symmetric, or none, or only some.
+      const int choice = random_() % 4;
+      use_symmetric_ = symmetric_ && (choice < 2 || (choice == 2 && rank_ % 2));
+      (this->*kCalls[random_() % std::size(kCalls)])();
+      buffers_.clear();
+      lists_.clear();
+    }
+  }
+
+ private:
+  uint32_t value(int from, int part, size_t at) const {
+    return mix(mix(call_, from * 1024 + part), at);
+  }
+  // The length of the part that goes from one rank to another.
+  size_t length(int from, int to) const {
+    return uneven_ ? mix(call_, from * 1024 + to) % (count_ + 1) : count_;
+  }
+
+  Span blank(size_t count) { return span_of(buffers_.emplace_back(count)); }
+  Span source(size_t count) {
+    if (!use_symmetric_) return blank(count);
+    return {symmetric_->region(rank_) + 4 * rank_, 4 * count};
+  }
+  Span fill(Span span, int part) const {
+    for (size_t at = 0; at < span.size / 4; ++at) words(span)[at] = value(rank_, part, at);
+    return span;
+  }
+  template <class Length>
+  Parts parts(bool is_input, Length length_of) {
+    std::vector<Span>& list = lists_.emplace_back();
+    for (int rank = 0; uneven_ && rank < size_; ++rank) list.push_back(blank(length_of(rank)));
+    const size_t whole = count_ * size_;
+    const Parts result =
+        uneven_ ? Parts(list) : Parts(is_input ? source(whole) : blank(whole), size_);
+    for (int rank = 0; is_input && rank < size_; ++rank) fill(result[rank], rank);
+    return result;
+  }
+
+  static uint32_t* words(Span span) { return reinterpret_cast<uint32_t*>(span.data); }
+  void expect(Span span, int from, int part) const {
+    for (size_t at = 0; at < span.size / 4; ++at) CHECK(words(span)[at] == value(from, part, at));
+  }
+  void expect_sum(Span span, int part) const {
+    for (size_t at = 0; at < span.size / 4; ++at) {
+      uint32_t sum = 0;
+      for (int from = 0; from < size_; ++from) sum += value(from, part, at);
+      CHECK(words(span)[at] == sum);
+    }
+  }
+
+  void all_reduce() {
+    const Span data = fill(source(count_), 0);
+    group_.all_reduce(data, kType, ReduceOp::kSum, host_);
+    expect_sum(data, 0);
+  }
+  void reduce() {
+    const Span data = fill(source(count_), 0);
+    group_.reduce(data, kType, ReduceOp::kSum, root_, host_);
+    rank_ == root_ ? expect_sum(data, 0) : expect(data, rank_, 0);
+  }
+  void coalesced() {
+    std::vector<Span> tensors;
+    for (int part = 0; part < 5; ++part) tensors.push_back(fill(blank(length(0, part)), part));
+    group_.all_reduce_coalesced(tensors, kType, ReduceOp::kSum, host_);
+    for (int part = 0; part < 5; ++part) expect_sum(tensors[part], part);
+  }
+  void reduce_scatter() {
+    const Parts inputs = parts(true, [&](int to) { return length(0, to); });
+    const Span output = !uneven_ && call_ % 2 ? inputs[rank_] : blank(length(0, rank_));
+    group_.reduce_scatter(output, inputs, kType, ReduceOp::kSum, host_);
+    expect_sum(output, rank_);
+  }
+  void broadcast() {
+    const Span data = fill(source(count_), 0);
+    group_.broadcast(data, kType, root_, host_);
+    expect(data, root_, 0);
+  }
+  void all_gather() {
+    const Parts outputs = parts(false, [&](int from) { return length(from, 0); });
+    const Span input = !uneven_ && call_ % 2 ? outputs[rank_] : source(length(rank_, 0));
+    group_.all_gather(outputs, fill(input, 0), kType, host_);
+    for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
+  }
+  void gather() {
+    const Parts outputs = rank_ == root_ ? parts(false, [&](int) { return count_; }) : Parts();
+    group_.gather(outputs, fill(source(count_), 0), kType, root_, host_);
+    for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
+  }
+  void scatter() {
+    uneven_ = true;  // a scatter's inputs are always a list
+    const Parts inputs = rank_ == root_ ? parts(true, [&](int) { return count_; }) : Parts();
+    const Span output = blank(count_);
+    group_.scatter(output, inputs, kType, root_, host_);
+    expect(output, root_, rank_);
+  }
+  void all_to_all() {
+    const Parts inputs = parts(true, [&](int to) { return length(rank_, to); });
+    const Parts outputs = parts(false, [&](int from) { return length(from, rank_); });
+    group_.all_to_all(outputs, inputs, kType, host_);
+    for (int from = 0; from < size_; ++from) expect(outputs[from], from, rank_);
+  }
+
+  Group& group_;
+  const int rank_, size_;
+  Host& host_;
+  const Mapping* symmetric_;
+  const size_t most_;
+  std::mt19937 random_;  // in step on every rank
+  int call_ = 0, root_ = 0;
+  size_t count_ = 0;
+  bool uneven_ = false, use_symmetric_ = false;
+  std::deque<std::vector<uint32_t>> buffers_;
+  std::deque<std::vector<Span>> lists_;
+};
+
+void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int calls) {
+  tuning.simd = available_kernels().back()->name;
+  World world(size, tuning);
+  const auto symmetric = with_symmetric ? new_memory(size, kSymmetricBytes) : nullptr;
+  world.run([&](Group& group, int rank, Host& host) {
+    if (symmetric) group.add_symmetric(symmetric, host);
+    Program(group, rank, host, symmetric.get(), most).run(calls);
+  });
+}
+
+Tuning tiny(int lanes) { return {2048, 128, 96, 512, 1 << 20, lanes, ""}; }
+
+TEST(tiny_chunks_reach_every_boundary) {
+  for (int size = 1; size <= 5; ++size) run_programs(size, tiny(1), false, 400, 200);
+}
+
+TEST(large_chunks_are_copied_side_by_side_and_past_the_cache) {
+  for (int size : {2, 3})
+    run_programs(size, {32 << 10, 8 << 10, 1024, 1 << 20, 64 << 10, 1, ""}, false, 20'000, 60);
+}
+
+TEST(lanes_share_a_message) {
+  for (int size = 1; size <= 3; ++size) run_programs(size, tiny(3), false, 700, 100);
+}
+
+TEST(symmetric_memory_is_read_in_place) {
+  for (int size = 1; size <= 4; ++size) run_programs(size, tiny(1 + size % 2), true, 700, 150);
+}
+
+TEST(a_group_can_have_256_ranks) {
+  run_programs(256, {16 << 10, 64, 64, 1 << 20, 1 << 20, 1, ""}, false, 24, 12);
+}
+
+}  // namespace
+}  // namespace shm::test

@@ -1,0 +1,156 @@
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "harness.h"
+
+namespace shm::test {
+namespace {
+
+using Kind = Failure::Kind;
+constexpr DType kType = DType::kFloat32;
+
+TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
+  for (const size_t count : {4, 5'000, 600'000}) {
+    World(3, {.lanes = 2}).run([&](Group& group, int rank, Host& host) {
+      std::vector<float> values(count + (rank == 2), 1);
+      const auto call = [&] { group.all_reduce(span_of(values), kType, ReduceOp::kSum, host); };
+      const Failure failure = failure_of(call);
+      CHECK(failure.kind == Kind::kMismatch);
+      CHECK(says(failure, "rank 12: all_reduce(SUM, float32, " + std::to_string(count + 1)));
+      CHECK(std::ranges::count(values, 1) == std::ssize(values));
+      CHECK(says(failure_of([&] { group.barrier(host); }), failure.what()));
+    });
+  }
+}
+
+TEST(an_all_to_all_names_the_pair_that_disagrees) {
+  World(3).run([](Group& group, int rank, Host& host) {
+    float in[3], out[4];
+    const Span inputs[] = {span_of(in, 1), span_of(in + 1, 1), span_of(in + 2, 1)};
+    const Span outputs[] = {span_of(out, 1), span_of(out + 1, 1),
+                            span_of(out + 2, 1 + (rank == 1))};
+    const Failure failure = failure_of([&] { group.all_to_all({outputs}, {inputs}, kType, host); });
+    CHECK(says(failure, "rank 12: all_to_all sends 1 elements to rank 11"));
+    CHECK(says(failure, "rank 11: all_to_all expects 2 elements from rank 12"));
+  });
+}
+
+TEST(a_rank_that_left_or_is_late_is_named) {
+  for (const bool leaves : {true, false}) {
+    World world(3, {}, leaves ? 60 : 0.05);
+    if (leaves) world.groups[1].reset();
+    world.run([&](Group& group, int rank, Host& host) {
+      if (rank == 1) return;
+      const Failure failure = failure_of([&] { group.barrier(host); });
+      CHECK(failure.kind == (leaves ? Kind::kPeer : Kind::kTimeout));
+      CHECK(std::ranges::count(failure.ranks, 11) == 1);
+    });
+  }
+}
+
+TEST(an_interrupt_ends_the_call_here_and_on_the_peers) {
+  struct ImpatientHost final : Host {
+    bool interrupted() override { return true; }
+  };
+  World(3).run([](Group& group, int rank, Host& host) {
+    ImpatientHost impatient;
+    if (rank == 0) {
+      try {
+        group.barrier(impatient);
+        CHECK(false);
+      } catch (const Interrupted&) {
+      }
+    } else if (rank == 1) {
+      CHECK(says(failure_of([&] { group.barrier(host); }), "rank 10 was interrupted"));
+    }
+  });
+}
+
+TEST(closing_wakes_the_threads_that_wait) {
+  World world(2);
+  Group& group = *world.groups[0];
+  float value;
+  const auto receive = group.mailbox().start(false, span_of(&value, 1), kType, 1, 0);
+  PlainHost host;
+  std::jthread in_collective(
+      [&] { CHECK(says(failure_of([&] { group.barrier(host); }), "destroyed")); });
+  std::jthread in_receive(
+      [&] { CHECK(says(failure_of([&] { group.mailbox().wait(*receive, host); }), "destroyed")); });
+  std::this_thread::sleep_for(kTick);
+  group.mailbox().close();
+}
+
+TEST(a_file_that_could_fault_is_refused) {
+  for (const bool sealed : {true, false}) {
+    const int fd = memfd_create("test", MFD_ALLOW_SEALING);
+    CHECK(ftruncate(fd, sealed ? 4096 : 8192) == 0);
+    if (sealed) CHECK(fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+    try {
+      Mapping(fd, 2, 4096);
+      CHECK(false);
+    } catch (const std::runtime_error&) {
+      close(fd);
+    }
+  }
+}
+
+// In the rest, this thread plays a rank 1 whose memory has gone bad. The address sanitizer is the
+// judge of whether rank 0 stays within its bounds.
+
+TEST(corrupt_notes_fail_the_group) {
+  const Note accepted_offer{Note::kOffer, kType, 0, 0, 5, 16};
+  for (const Note bad :
+       {Note{Note::kData, kType, kCells, 0, 5, 16}, Note{Note::kData, kType, 0, 0, 5, 1 << 30},
+        Note{Note::kData, kType, 0, 0, 6, 16}, Note{Note::kAccept, kType, 0, 0, 5, 0},
+        Note{Note::kOffer, DType(200), 0, 0, 7, 16}, Note{Note::Kind(9), kType, 0, 0, 5, 16}}) {
+    World world(2);
+    std::vector<float> values(4);
+    Mailbox& mailbox = world.groups[0]->mailbox();
+    const auto receive = mailbox.start(false, span_of(values), kType, 1, 0);
+    Ring& ring = Segment(world.memory, 2, {}).ring(1, 0);
+    ring.notes[0] = accepted_offer;
+    ring.notes[1] = bad;
+    ring.written = 2;
+    PlainHost host;
+    CHECK(says(failure_of([&] { mailbox.wait(*receive, host); }), "rank 11 wrote a corrupt note"));
+  }
+}
+
+TEST(a_corrupt_header_or_failure_record_is_still_reported) {
+  for (const bool in_record : {false, true}) {
+    World world(2);
+    const Segment segment(world.memory, 2, {});
+    RankControl& bad = segment.control(1);
+    Slot& slot = bad.lanes[0].slots[1];
+    std::memset(static_cast<void*>(&slot.header), 0x7f, sizeof(Header));
+    std::memset(&bad.failure, 0x7f, sizeof(FailureRecord));
+    slot.flag = 2;
+    if (in_record) segment.control(0).first_failure = 2;
+    PlainHost host;
+    const Failure failure = failure_of([&] { world.groups[0]->barrier(host); });
+    CHECK(in_record ? failure.ranks.size() == kMaxRanks : says(failure, "an unreadable call"));
+  }
+}
+
+TEST(a_symmetric_offset_out_of_bounds_is_not_followed) {
+  World world(2, {}, 0.05);
+  PlainHost host;
+  const size_t bytes = 64 << 10;
+  const auto symmetric = new_memory(2, bytes);
+  world.groups[0]->add_symmetric(symmetric, host);
+  Slot& slot = Segment(world.memory, 2, {}).control(1).lanes[0].slots[1];
+  const uint64_t address[] = {1, uint64_t{1} << 40};
+  slot.header = {Collective::kAllReduce, kType, ReduceOp::kSum, -1, bytes / 4};
+  std::memcpy(slot.payload, address, sizeof(address));
+  slot.flag = 2;
+  const Failure failure = failure_of([&] {
+    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kType, ReduceOp::kSum, host);
+  });
+  CHECK(failure.kind == Kind::kTimeout);  // it fell back on staging, which rank 1 never joins
+}
+
+}  // namespace
+}  // namespace shm::test

@@ -1,0 +1,76 @@
+#include "harness.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <numeric>
+
+namespace shm::test {
+namespace {
+
+auto& tests() {
+  static std::vector<std::pair<const char*, void (*)()>> all;
+  return all;
+}
+
+}  // namespace
+
+void fail(const char* file, int line, const std::string& what) {
+  std::fprintf(stderr, "%s:%d: failed: %s\n", file, line, what.c_str());
+  _exit(1);  // the other ranks' threads may be waiting for this one
+}
+
+bool add_test(const char* name, void (*body)()) {
+  tests().emplace_back(name, body);
+  return true;
+}
+
+std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
+  const int fd = memfd_create("test", MFD_ALLOW_SEALING);
+  CHECK(ftruncate(fd, regions * region_bytes) == 0 && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+  const auto memory = std::make_shared<Mapping>(fd, regions, region_bytes);
+  close(fd);
+  return memory;
+}
+
+World::World(int size, Tuning tuning, double timeout)
+    : memory(new_memory(size, Layout(size, tuning).region_bytes())) {
+  Config config{
+      0, std::vector<int>(size), "test", std::chrono::duration<double>(timeout), size > 2, tuning};
+  std::iota(config.global_ranks.begin(), config.global_ranks.end(), 10);
+  for (; config.rank < size; ++config.rank)
+    groups.push_back(std::make_unique<Group>(memory, config));
+}
+
+void World::run(const std::function<void(Group&, int, Host&)>& body) {
+  std::vector<std::jthread> threads;
+  for (size_t rank = 0; rank < groups.size(); ++rank) {
+    if (!groups[rank]) continue;
+    threads.emplace_back([&, rank] {
+      PlainHost host;
+      body(*groups[rank], rank, host);
+    });
+  }
+}
+
+Failure failure_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Failure& failure) {
+    return failure;
+  }
+  fail(__FILE__, __LINE__, "the call did not throw");
+}
+
+}  // namespace shm::test
+
+int main() {
+  for (const auto& [name, body] : shm::test::tests()) {
+    std::printf("%s\n", name);
+    std::fflush(stdout);
+    body();
+  }
+  std::printf("%zu passed, 0 failed\n", shm::test::tests().size());
+}
