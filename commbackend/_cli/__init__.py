@@ -6,12 +6,14 @@ import sys
 from collections.abc import Sequence
 
 from .. import CommError, __version__
-from . import bench, info
+from . import bench, check, info, run
 from .usage import Parser, UsageError
 
 SUBCOMMANDS = {
     "info": info,
     "bench": bench,
+    "check": check,
+    "run": run,
 }
 
 
