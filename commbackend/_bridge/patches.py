@@ -4,6 +4,7 @@ They are mended once a bridge group exists, and do for every other group what th
 """
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,7 @@ def install() -> object:
     """Returns what must stay alive."""
     _serve_monitored_barrier()
     _serve_batches()
+    _keep_join_handles()
     library = torch.library.Library("_c10d_functional", "IMPL")
     library.impl("all_gather_into_tensor_out", _all_gather_into, "CPU")
     return library
@@ -66,6 +68,18 @@ def _with_real_view(op: Any) -> Any:
     if not op.tensor.is_complex():
         return op
     return dist.P2POp(op.op, torch.view_as_real(op.tensor), op.peer, op.group, op.tag)
+
+
+def _keep_join_handles() -> None:
+    """Under `join`, DDP keeps only the C++ half of a handle, whose `wait` alone never returns."""
+    original = dist.Reducer._set_forward_pass_work_handle
+    handles: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def set_handle(reducer: Any, work: Any, *args: Any, **kwargs: Any) -> None:
+        original(reducer, work, *args, **kwargs)
+        handles[reducer] = work
+
+    dist.Reducer._set_forward_pass_work_handle = set_handle  # type: ignore[method-assign, assignment]
 
 
 def _all_gather_into(input: Tensor, group_size: int, group_name: Any, *, out: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from .._coalescing import Deferred
-from .._work import Work, finished
+from .._work import HostWork, Work, finished
 
 
 class BridgeWork(dist.Work):
@@ -45,13 +45,19 @@ class BridgeWork(dist.Work):
         return self.work._result
 
     def get_future(self) -> "Future[Any]":
-        if torch._C._current_graph_task_id() != -1:
-            # DDP waits for this future as the backward pass ends, in C++, where an error loses its
-            # class. Waiting just ahead of it raises ours, and lends the call this thread.
-            torch.autograd.Variable._execution_engine.queue_callback(self.work.wait)
+        work = self.work
+        # DDP waits for this future as the backward pass ends, in C++, where an error loses its
+        # class. Waiting just ahead of it raises ours, and lends the call this thread.
+        if torch._C._current_autograd_node() is not None:
+            torch.autograd.Variable._execution_engine.queue_callback(work.wait)
+        elif torch._C._current_graph_task_id() != -1:  # the pass is ending already
+            work.wait()
+        if isinstance(work, HostWork) and work.is_completed():
+            # C++ reads such a future at once, while the call's own thread may still be settling it.
+            work = finished(work._name, work._result, self.exception())
         # C++ takes an exception that Python has set for a value, and crashes on it. It does
         # understand one that a callback raises.
-        return self.work.get_future().then(Future.value)
+        return work.get_future().then(Future.value)
 
     def _source_rank(self) -> int:
         sender = self.work.source_rank()
