@@ -30,7 +30,7 @@ def gather(tensor: Any, *, group: Any = None) -> Any:
     limit = max(BUCKET_BYTES // peers.size, BUCKET_BYTES // 8)
     results: list[Any] = [None] * len(tensors)
     for lane in lanes(peers, tensors):
-        if even and not lane.moves:
+        if even:
             for bucket in plan(lane, shapes[0], limit):
                 if bucket.window is None:
                     _join_evenly(peers, lane, bucket, pairing, results)
@@ -55,6 +55,8 @@ def _join_evenly(
     assert rows is not None
     columns = torch.split_with_sizes_copy(rows, [part.numel() for part in parts], 1)
     assert columns is not None
+    if lane.moves:
+        columns = [column.to(part.device) for column, part in zip(columns, parts, strict=True)]
     for leaf, column in zip(bucket.leaves, columns, strict=True):
         results[leaf] = column.view(-1, *tuple(shapes[leaf])[1:])
 

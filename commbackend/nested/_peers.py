@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import commbackend as cb
@@ -39,13 +40,19 @@ def collective(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def sits_out(name: str, group: Any) -> bool:
-    if group is None:
+    if group is None or _backend_for(group) is None:
         return False
-    if not isinstance(group, cb.Backend):
-        joined_world()
     if outside := cb.get_rank(group) < 0:
         warnings.warn(f"{name} does nothing: this rank is not in the group", stacklevel=3)
     return outside
+
+
+def _backend_for(group: Any) -> cb.Backend | None:
+    """The group itself, or for one of torch's the world that it is part of."""
+    if isinstance(group, cb.Backend):
+        return group
+    # Starting the world takes every rank, so a call on a subgroup must find it started.
+    return joined_world() if group is None or group is dist.group.WORLD else cb.get_world_group()
 
 
 class Peers:
@@ -53,7 +60,7 @@ class Peers:
 
     def __init__(self, name: str, group: Any) -> None:
         self.name = name
-        backend = group if isinstance(group, cb.Backend) else joined_world()
+        backend = _backend_for(group)
         self.group = backend if group is None else group
         self.rank, self.size = 0, 1
         self.ranks: Sequence[int] = (0,)
@@ -79,13 +86,12 @@ class Peers:
         """Where a tensor on `device` must be to travel."""
         if device == self.device or self.size == 1:
             return device
-        if device.type == self.device.type:
-            return self.device
         by_device = re.findall(r"(\w+):", cb.get_backend(self.group))  # as in "cpu:shm,cuda:nccl"
-        return device if device.type in (*self._device_types, *by_device) else self.device
+        served = device.type in (*self._device_types, *by_device)
+        return self.own_device(device.type) if served else self.device
 
     def own_device(self, kind: str) -> torch.device:
-        """This rank's device of a type that a peer uses, or the CPU if it has none."""
+        """This rank's device of a type, or the CPU if it has none."""
         if kind == self.device.type:
             return self.device
         accelerator = torch.accelerator.current_accelerator(check_available=True)
