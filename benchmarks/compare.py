@@ -65,8 +65,9 @@ class ContenderError(Exception):
     """A contender gave no times."""
 
 
-def contenders(specs: list[str], peers: planning.Names) -> list[Contender]:
-    found = [Contender(f"commbackend {spec}", "commbackend", spec, __version__) for spec in specs]
+def contenders(specs: list[str], symmetric: bool, peers: planning.Names) -> list[Contender]:
+    library, memory = ("symmetric", ", symmetric") if symmetric else ("commbackend", "")
+    found = [Contender(f"commbackend {spec}{memory}", library, spec, __version__) for spec in specs]
     for name in peers.values:
         if name == "gloo":
             found.append(Contender("Gloo", "torch", name, str(torch.__version__)))
@@ -175,6 +176,7 @@ def parse_arguments() -> argparse.Namespace:
         default="8,128,1K,16K,128K,1M,8M,64M",
         help="of the whole buffer",
     )
+    parser.add_argument("--symmetric", action="store_true", help="give ours symmetric memory")
     parser.add_argument("-n", "--ranks", type=count, default=2, help="ranks on this host")
     parser.add_argument("--rounds", type=count, default=3, help="turns for each contender")
     parser.add_argument("--json", type=parse_path, help="save the results")
@@ -189,7 +191,9 @@ def main() -> int:
     cases = planning.cases(arguments.collective, float32, total, [0], arguments.sizes, ranks)
     planning.require_memory(cases, ranks)
     require_outputs(cases, arguments.json, arguments.plot)
-    everyone = contenders(planning.backend_specs(arguments.backends), arguments.peers)
+    everyone = contenders(
+        planning.backend_specs(arguments.backends), arguments.symmetric, arguments.peers
+    )
 
     measurements = []
     with tqdm(everyone * rounds, unit="turn", leave=False, disable=None) as turns:

@@ -1,6 +1,6 @@
 """One rank of one contender. compare.py starts it, with a folder that holds job.json.
 
-Every contender is called from Python on ordinary float32 memory, through its lightest entry point.
+Every contender is called from Python on float32 memory, through its lightest entry point.
 The MPI environments have no torch, so nothing here imports it until it is needed.
 """
 
@@ -48,10 +48,11 @@ class Mpi:
 class Distributed:
     """torch.distributed or commbackend, which share their function names."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, empty: Callable[[int], Any] | None = None) -> None:
         import torch
 
-        self.module, self.empty, self.barrier = module, torch.empty, module.barrier
+        self.module, self.barrier = module, module.barrier
+        self.empty: Callable[[int], Any] = empty or torch.empty
         self.rank, self.size = module.get_rank(), module.get_world_size()
 
     def gather(self, value: Any) -> list[Any]:
@@ -96,11 +97,11 @@ def connect(library: str, spec: str, store: Path) -> Mpi | Distributed:
         "rank": int(os.environ["RANK"]),
         "world_size": int(os.environ["WORLD_SIZE"]),
     }
-    if library == "commbackend":
+    if library in ("commbackend", "symmetric"):
         import commbackend
 
-        commbackend.init(spec, **place)
-        return Distributed(commbackend)
+        group = commbackend.init(spec, **place)
+        return Distributed(commbackend, group.symmetric_empty if library == "symmetric" else None)
     import torch.distributed as dist
 
     dist.init_process_group("gloo", **place)

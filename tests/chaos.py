@@ -146,7 +146,7 @@ def run_rank(plan):
 
 
 def run_fault(seed):
-    """Raises unless every survivor came through. Returns the number of results that were checked."""
+    """Raises unless every survivor came through. Returns how many results were checked."""
     plan, files = Plan.draw(seed), set(Path("/dev/shm").iterdir())
     awaited = [r for r in range(plan.size) if r != plan.victim or plan.fault != "stop"]
     outcomes = launch(run_rank, plan.size, (plan,), timeout=25, wait_for=awaited)

@@ -12,7 +12,7 @@ ROWS = 3 * 7001
 
 
 def every_op(world, allocate):
-    """Each op's result, with its input in a view of `allocate()` at an offset of this rank's own."""
+    """Each op's result, with its input in a view of `allocate()`, at an offset per rank."""
 
     def source():
         view = allocate()[world.rank : world.rank + ROWS]

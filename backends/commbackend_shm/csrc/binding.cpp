@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -211,7 +212,7 @@ class PythonHost final : public Host {
     if (!paused_) paused_ = PyEval_SaveThread();
   }
   bool interrupted() override {
-    if (gettid() != getpid()) return false;  // only the main thread runs signal handlers
+    if (syscall(SYS_gettid) != getpid()) return false;  // only the main thread runs signal handlers
     resume();
     const bool raised = PyErr_CheckSignals() != 0;
     will_block();
