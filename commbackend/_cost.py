@@ -14,8 +14,8 @@ from ._backend import Backend
 from ._calls import Barrier, Call
 from ._checks import Checks
 from ._group import Group
-from ._observers import Observer, attach, detach, group_or_widest
-from ._primitives import Shortcuts
+from ._observers import Observer, attach, detach, group_or_widest, observers_of
+from ._primitives import NO_SHORTCUTS, Shortcuts
 from ._switches import FAMILIES, shortcuts_of
 
 T = TypeVar("T")
@@ -96,7 +96,8 @@ def _summarise(samples: Mapping[frozenset[str], Sequence[float]], used: frozense
         return min(max(saved, 0.0), step)
 
     families = {family: added(frozenset([family])) for family in FAMILIES if family in used}
-    return CommCost(step, families, added(used), statistics.median(abs(s - step) for s in on))
+    total = max(added(used), *families.values(), 0.0)  # less than one family's is only noise
+    return CommCost(step, families, total, statistics.median(abs(each - step) for each in on))
 
 
 class _Trial:
@@ -142,7 +143,7 @@ class _Census(Observer):
 
 
 class _OffTimer(Observer):
-    """Times the blocking calls that are off, which can take longer than a shortcut that is on."""
+    """Takes out the time of blocking calls that are off, which can exceed a shortcut's when on."""
 
     def __init__(self, off: frozenset[str]) -> None:
         self.seconds, self._off, self._thread = 0.0, off, threading.get_ident()
@@ -153,6 +154,12 @@ class _OffTimer(Observer):
 
     def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
         timed = {name: self._timed(getattr(group, name)) for name in shortcuts_of(self._off)}
+        dispatcher = group._dispatcher
+        if observers_of(dispatcher.session) == (self,):  # any other must see each call
+            # Even timing a call costs as much as a shortcut, and these have nothing to write.
+            for name in timed.keys() & {"all_reduce", "broadcast"}:
+                if getattr(dispatcher.plugin_shortcuts, name) != getattr(NO_SHORTCUTS, name):
+                    timed[name] = _skipper(Checks(group, name).engine([]))
         return dataclasses.replace(shortcuts, **timed)
 
     def _timed(self, method: Callable[..., object]) -> Callable[..., bool]:
@@ -169,3 +176,15 @@ class _OffTimer(Observer):
             return True
 
         return run
+
+
+def _skipper(engine: Group) -> Callable[..., bool]:
+    note_skip = engine.do_skip
+
+    def skip(tensor: Any, other: Any) -> bool:
+        if not getattr(tensor, "is_cpu", False):
+            return False
+        note_skip()
+        return True
+
+    return skip

@@ -53,7 +53,7 @@ class Dispatcher:
         #: The transfers of async coalescing blocks, with the job that will start them.
         self.postponed: dict[Work, Sequence[PointToPoint]] = {}
         self._prune_at = 64
-        self._plugin_shortcuts = self._idle_shortcuts = group.shortcuts()
+        self.plugin_shortcuts = self._idle_shortcuts = group.shortcuts()
         self._lock = threading.RLock()
 
     # Shortcuts bypass this class, so they are open only while it would add nothing.
@@ -62,7 +62,7 @@ class Dispatcher:
         with self._lock:
             self._off = self.switches.off | self.session.switches.off
             closed = {name: getattr(NO_SHORTCUTS, name) for name in shortcuts_of(self._off)}
-            shortcuts = dataclasses.replace(self._plugin_shortcuts, **closed)
+            shortcuts = dataclasses.replace(self.plugin_shortcuts, **closed)
             if not self.closed:
                 self._observers = (*observers_of(self.session), *self.own_observers)
                 for observer in self._observers:

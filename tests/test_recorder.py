@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import sys
 import time
 
@@ -13,6 +14,7 @@ import torch
 
 import commbackend as cb
 from commbackend import recorder
+from commbackend.recorder import _job_trace
 from commbackend.recorder._entries import Entry, Trait
 from commbackend.recorder._lineup import Report, line_up
 from commbackend.recorder._timeline import Part, clock_offsets, waited_for
@@ -175,6 +177,13 @@ def test_a_hook_that_raises_ends_the_group(alone):
         cb.barrier()
 
 
+def test_so_does_one_that_raises_afterwards(alone):
+    with recorder.add_hook(after=lambda call: 1 / 0), pytest.raises(ZeroDivisionError):
+        cb.barrier()
+    with pytest.raises(cb.PeerError, match="ZeroDivisionError"):
+        cb.barrier()
+
+
 def test_profiler_ranges(ranks):
     def run(world):
         recorder.start()
@@ -244,7 +253,24 @@ def test_a_wait_that_times_out_has_them_too(ranks):
     assert "rank 1 last sent and received: recv(float32, 1 elements, peer 0) [unfinished]" in text
 
 
+def test_nobody_uses_the_store_once_its_host_has_left(processes, tmp_path):
+    def run(port):
+        os.dup2(os.open(tmp_path / "errors", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+        world = cb.init("shm", init_method=f"tcp://127.0.0.1:{port}")
+        recorder.start()
+        world.new_group([1])
+        world.barrier()
+        time.sleep(0.5 * world.rank)
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    outcomes = processes(run, 2, port, env={"TORCHELASTIC_USE_AGENT_STORE": "False"})
+    assert [outcome.exit_code for outcome in outcomes] == [0, 0]
+    assert "TCPStore" not in (tmp_path / "errors").read_text()
+
+
 def end_a_job(ending):
+    _job_trace._ANSWER_SECONDS = 0.3 if ending == "killed" else 5
     world = cb.init("shm")
     cb.all_reduce(torch.ones(2))
     if ending == "late" and world.rank == 1:

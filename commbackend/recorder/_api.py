@@ -17,8 +17,8 @@ def start(capacity: int | None = None) -> None:
 
     The timeline keeps the last `capacity` calls, at first 50,000. The statistics count them all.
     """
-    if capacity is not None and (type(capacity) is not int or capacity < 1):
-        raise ValueError(f"capacity must be a whole number of calls above zero, not {capacity!r}")
+    if capacity is not None and (type(capacity) is not int or not 1 <= capacity <= 10**7):
+        raise ValueError(f"capacity must be from 1 to 10,000,000 calls, not {capacity!r}")
     recorder_of(current.session).start(current.session, capacity)
 
 

@@ -1,12 +1,13 @@
 """Keeps a rank's last calls in the store, where the peers find them even once it is dead."""
 
 import json
+import os
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch.distributed import PrefixStore
+from torch.distributed import PrefixStore, Store, TCPStore
 
 from .._group import Group
 from .._sites import call_site
@@ -22,18 +23,39 @@ _STORE_SECONDS = 1.0
 class Bulletin:
     """A rank posts its calls as they change, and once more when a failed peer asks for them."""
 
-    def __init__(self, group: Group, log: GroupLog, elsewhere: Callable[[], list[str]]) -> None:
+    def __init__(
+        self,
+        group: Group,
+        log: GroupLog,
+        elsewhere: Callable[[], list[str]],
+        first: "Bulletin | None",
+    ) -> None:
+        """`first` is that of the rank's oldest group, which learns when the store will go."""
         self._name, self._rank, self._ranks = group.group_name, group.rank, group.ranks
         self._store = PrefixStore("recorder", group.store)
         self._log, self._elsewhere = log, elsewhere
         self._program = threading.get_ident()
         self._posted, self._lock = "", threading.Lock()
+        self._watches_host = not first and group.ranks[0] == 0 and _is_in_rank_0(group.store)
+        self._host_left: threading.Event = first._host_left if first else threading.Event()
         self._ticker = Ticker(group.size, self._tick)
         self._ticker.start()
 
     def close(self, last_word: str | None) -> None:
+        """With a last word the group has ended; without, only the recording has."""
+
+        def sign_off() -> None:
+            self._post(last_word)
+            if self._watches_host and last_word is not None:
+                self._store.set(f"quiet/{self._rank}", "yes")
+                if self._rank == 0:
+                    # torch logs a C++ stack trace for each use of a store whose host has left.
+                    others = [f"quiet/{rank}" for rank in range(len(self._ranks))]
+                    poll(lambda: self._store.check(others), 4 * self._ticker.seconds)
+
         self._ticker.stop()
-        attempt(lambda: self._post(last_word), _STORE_SECONDS)
+        if not self._host_left.is_set():
+            attempt(sign_off, _STORE_SECONDS + 4 * self._ticker.seconds)
 
     def line_up(self, ask: bool) -> str:
         patience = 4 * self._ticker.seconds if ask else 0.0
@@ -57,7 +79,12 @@ class Bulletin:
         ]
 
     def _tick(self) -> None:
+        if self._host_left.is_set():
+            return
         self._post(self._whereabouts() if self._store.check(["asked"]) else None)
+        if self._watches_host and self._store.check(["quiet/0"]):
+            self._host_left.set()
+            self._store.set(f"quiet/{self._rank}", "yes")
 
     def _post(self, answer: str | None) -> None:
         with self._lock:
@@ -85,6 +112,12 @@ class Bulletin:
             return ""  # it is in the collective, as it should be
         site = call_site(sys._current_frames().get(self._program))
         return f"is at {site}" if site else ""
+
+
+def _is_in_rank_0(store: Store) -> bool:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return isinstance(store, TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def _read(post: Any) -> Report | None:

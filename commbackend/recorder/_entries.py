@@ -5,6 +5,11 @@ from typing import Any, NamedTuple
 
 from .._arithmetic import as_reduce_op, dtype_name
 
+#: What calls that are alike share: an entry's fields from `group` to `traits`, less `number`.
+Form = tuple[Any, ...]
+#: An entry as it is recorded: its form, with torch's own op and dtype, then number, start and end.
+RawEntry = tuple[Form, int, int, int | None]
+
 
 class Trait(enum.IntEnum):
     """Bits of `Entry.traits`."""
@@ -16,8 +21,6 @@ class Trait(enum.IntEnum):
 
 
 class Entry(NamedTuple):
-    """Held as a plain tuple of these fields, which is several times faster to make."""
-
     group: str  # the same on all members, and unlike any other group's
     number: int  # among the group's recorded collectives, from 1; 0 for a send or receive
     name: str
@@ -43,9 +46,9 @@ class Entry(NamedTuple):
         return self.name, self.op, self.root, self.dtype, size, self.traits & Trait.OFF
 
 
-def export(raw: tuple[Any, ...], clock_shift: int = 0) -> Entry:
+def export(raw: RawEntry, clock_shift: int = 0) -> Entry:
     """The entry with JSON values only."""
-    group, number, name, op, root, dtype, elements, nbytes, traits, start, end = raw
+    (group, name, op, root, dtype, elements, nbytes, traits), number, start, end = raw
     try:
         op = None if op is None else as_reduce_op(op).name
     except TypeError:  # a shortcut's arguments are unchecked until it has accepted them

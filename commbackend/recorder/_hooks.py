@@ -88,7 +88,11 @@ class _Callbacks(Observer):
 
         def end(error: BaseException | None) -> None:
             seconds = time.perf_counter() - start
-            self._call(self._after, dataclasses.replace(info, seconds=seconds, error=error))
+            try:
+                self._call(self._after, dataclasses.replace(info, seconds=seconds, error=error))
+            except BaseException as raised:  # the rest of a coalescing block would never run
+                group._dispatcher.abandon(f"left {call.describe()} on {raised!r}")
+                raise
 
         return end if self._after else None
 

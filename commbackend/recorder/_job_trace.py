@@ -26,7 +26,7 @@ from ._timeline import Part, write_trace
 logger = logging.getLogger("commbackend")
 
 _LINGER_SECONDS = 10.0  # for the other ranks to end, and for the writer to write
-_ANSWER_SECONDS = 2.0
+_ANSWER_SECONDS = 2.0  # a busy rank's background thread gets a turn only now and then
 _CHUNK_BYTES = 4 << 20  # torch's TCP store refuses values over 8 MiB
 
 

@@ -2,20 +2,20 @@
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
-from torch import Tensor
 from torch.autograd import profiler
 
 from .. import _calls as calls
 from .._calls import Call
 from .._observers import Ending
 from .._primitives import NO_SHORTCUTS, Shortcuts
-from ._entries import Trait
+from ._entries import Form, RawEntry, Trait
+from ._ring import NUMBERS, Ring
 
-RawEntry = tuple[Any, ...]
 #: By op, then by the bit length of bytes - 1 (no bytes at all come last): calls, bytes, time.
 Tallies = collections.defaultdict[str, list[list[int]]]
 
@@ -24,6 +24,8 @@ _MEETING_CALLS = (calls.AllReduce, calls.AllGatherSingle, calls.ReduceScatterSin
 _UNEVEN_CALLS = (calls.AllGatherList, calls.AllToAllList, calls.Scatter)
 # A shortcut that took this long to decline had waited for a peer, and failed.
 _WAITED_NS = 1_000_000
+_KNOWN_FORMS = 1024
+_nbytes = operator.attrgetter("nbytes")
 
 
 def new_tallies() -> Tallies:
@@ -43,20 +45,20 @@ class GroupLog:
         self,
         key: str,
         ranks: tuple[int, ...],
-        timeline: collections.deque[RawEntry],
+        timeline: Ring,
         tallies: Tallies,
     ) -> None:
         self.key, self.ranks, self.timeline, self._tallies = key, ranks, timeline, tallies
         self.collectives: collections.deque[RawEntry] = collections.deque(maxlen=12)
         self.transfers: collections.deque[RawEntry] = collections.deque(maxlen=2)
         self._number = 0
-        # The calls in flight, each an entry without its end.
+        # The calls in flight.
         self._shortcut: RawEntry | None = None
         self._running: dict[int, RawEntry] = {}
         self._waiting_since = 0
 
     def in_flight(self) -> list[RawEntry]:
-        return [(*head, None) for head in (self._shortcut, *self._running.copy().values()) if head]
+        return [entry for entry in (self._shortcut, *self._running.copy().values()) if entry]
 
     def begin(self, call: Call) -> Ending:
         is_transfer = call.family == "p2p"
@@ -69,27 +71,21 @@ class GroupLog:
             traits |= _MEETS
         self._number += not is_transfer
         start, self._waiting_since = self._waiting_since or perf_counter_ns(), 0
-        head = self._running[id(call)] = (
-            self.key,
-            0 if is_transfer else self._number,
-            call.name,
-            call.op,
-            None if call.root is None else self.ranks[call.root],
-            tensors[0].dtype if tensors else None,
-            sum([tensor.numel() for tensor in tensors]),
-            nbytes,
-            traits,
-            start,
-        )
+        number = 0 if is_transfer else self._number
+        root = None if call.root is None else self.ranks[call.root]
+        dtype = tensors[0].dtype if tensors else None
+        elements = sum([tensor.numel() for tensor in tensors])
+        form = (self.key, call.name, call.op, root, dtype, elements, nbytes, traits)
+        self._running[id(call)] = (form, number, start, None)
 
         def end(error: BaseException | None) -> None:
             now = perf_counter_ns()
-            entry = (*head[:-2], traits | _FAILED, start, now) if error else (*head, now)
+            entry = ((*form[:-1], traits | _FAILED) if error else form, number, start, now)
             (self.transfers if is_transfer else self.collectives).append(entry)
-            self.timeline.append(entry)
+            self.timeline.add(entry)
             del self._running[id(call)]
             if not error and not call.off:
-                tally = self._tallies[call.name][(nbytes - 1).bit_length() if nbytes else -1]
+                tally = self._tally(call.name, nbytes)
                 tally[0] += 1
                 tally[1] += nbytes
                 tally[2] += now - start
@@ -101,52 +97,61 @@ class GroupLog:
         opened = [name for name in names if getattr(shortcuts, name) != getattr(NO_SHORTCUTS, name)]
         return Shortcuts(**{name: self._wrap(name, getattr(shortcuts, name)) for name in opened})
 
+    def _tally(self, name: str, nbytes: int) -> list[int]:
+        return self._tallies[name][(nbytes - 1).bit_length() if nbytes else -1]
+
     def _wrap(self, name: str, shortcut: Callable[..., bool]) -> Callable[..., bool]:
         """`begin` and its ending in one flat function: each Python call here would add a tenth."""
-        key, collectives, tallies = self.key, self.collectives, self._tallies[name]
-        is_list, has_root, has_op = (
-            name.endswith("coalesced"),
-            name == "broadcast",
-            "reduce" in name,
-        )
-        input_at = int(name.endswith("single"))
-        growth = len(self.ranks) if name == "all_gather_single" else 1
-        traits = {"broadcast": 0, "all_to_all_single": _UNEVEN}.get(name, _MEETS)
+        is_list, has_output = name.endswith("coalesced"), name.endswith("single")
+        takes_three = name == "reduce_scatter_single"
+        remember, ring = self.collectives.append, self.timeline
+        slots, capacity, forms, numbers = ring.count, ring.capacity, ring.forms, ring.numbers
+        pack, width = NUMBERS.pack_into, NUMBERS.size
+        known: dict[object, tuple[Form, list[int], int]] = {}
 
-        def recorded(*arguments: Any) -> bool:
+        def learn(dtype: Any, size: int, detail: Any) -> tuple[Form, list[int], int]:
+            op, root = (None, detail) if name == "broadcast" else (detail, None)
+            nbytes = size * len(self.ranks) if name == "all_gather_single" else size
+            traits = {"broadcast": 0, "all_to_all_single": _UNEVEN}.get(name, _MEETS if size else 0)
+            form = (self.key, name, op, root, dtype, size // dtype.itemsize, nbytes, traits)
+            if len(known) >= _KNOWN_FORMS:
+                known.clear()
+            # The form keeps `detail` alive, and so its id. An enum is slow to hash.
+            known[dtype, size, id(detail)] = facts = form, self._tally(name, nbytes), nbytes
+            return facts
+
+        def recorded(first: Any, second: Any, third: Any = None) -> bool:
             if profiler._is_profiler_enabled:  # the usual path makes the ranges
                 return False
-            input = arguments[input_at]
             try:
-                if is_list:
-                    dtype, elements = input[0].dtype, sum(map(Tensor.numel, input))
+                if has_output:
+                    dtype, size, detail = second.dtype, second.nbytes, third
+                elif is_list:
+                    dtype, size, detail = first[0].dtype, sum(map(_nbytes, first)), second
                 else:
-                    dtype, elements = input.dtype, input.numel()
-                nbytes = elements * dtype.itemsize * growth
+                    dtype, size, detail = first.dtype, first.nbytes, second
+                facts = known.get((dtype, size, id(detail))) or learn(dtype, size, detail)
             except Exception:  # whatever was passed, the usual path says what is wrong with it
                 return False
-            if not nbytes:
-                return False
+            form, tally, nbytes = facts
             number, start = self._number + 1, perf_counter_ns()
-            op, root = arguments[-1] if has_op else None, arguments[1] if has_root else None
-            head = (key, number, name, op, root, dtype, elements, nbytes, traits, start)
-            self._shortcut = head
+            self._shortcut = (form, number, start, None)
             try:
-                done = shortcut(*arguments)
+                done = shortcut(first, second, third) if takes_three else shortcut(first, second)
+                now = perf_counter_ns()
+                if done:
+                    self._number = number
+                    remember((form, number, start, now))
+                    slot = next(slots) % capacity
+                    forms[slot] = form
+                    pack(numbers, slot * width, number, start, now)
+                    tally[0] += 1
+                    tally[1] += nbytes
+                    tally[2] += now - start
+                elif now - start > _WAITED_NS:
+                    self._waiting_since = start
+                return done
             finally:
                 self._shortcut = None
-            now = perf_counter_ns()
-            if not done:
-                if now - start > _WAITED_NS:
-                    self._waiting_since = start
-                return False
-            self._number, entry = number, head + (now,)  # noqa: RUF005 (it is faster)
-            collectives.append(entry)
-            self.timeline.append(entry)
-            tally = tallies[(nbytes - 1).bit_length()]
-            tally[0] += 1
-            tally[1] += nbytes
-            tally[2] += now - start
-            return True
 
         return recorded

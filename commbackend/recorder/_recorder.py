@@ -13,12 +13,13 @@ from torch.profiler import record_function
 from .._backend import Backend
 from .._calls import Call
 from .._group import Group
-from .._observers import Ending, Observer, attach, detach, observers_of
+from .._observers import Ending, Observer, attach, detach
 from .._primitives import Shortcuts
 from .._session import Session
 from ._bulletin import Bulletin
 from ._entries import export
-from ._log import GroupLog, RawEntry, new_tallies
+from ._log import GroupLog, new_tallies
+from ._ring import Ring
 from ._timeline import Part
 
 DEFAULT_CAPACITY = 50_000
@@ -27,7 +28,7 @@ DEFAULT_CAPACITY = 50_000
 class Recorder(Observer):
     def __init__(self) -> None:
         self.tallies = new_tallies()
-        self._timeline: collections.deque[RawEntry] = collections.deque(maxlen=DEFAULT_CAPACITY)
+        self._timeline = Ring(DEFAULT_CAPACITY)
         self._logs: dict[Group, GroupLog] = {}
         self._bulletins: dict[Group, Bulletin] = {}
         self._namesakes: collections.Counter[str] = collections.Counter()
@@ -35,14 +36,16 @@ class Recorder(Observer):
         self._muted = threading.local()
 
     def start(self, session: Session, capacity: int | None = None) -> None:
-        if capacity:
-            self._timeline = collections.deque(self._timeline.copy(), capacity)
+        if capacity and capacity != self._timeline.capacity:
+            earlier, self._timeline = self._timeline.entries(), Ring(capacity)
+            for entry in earlier:
+                self._timeline.add(entry)
             for log in self._logs.values():
                 log.timeline = self._timeline
         # Those of groups that ended while it was stopped.
         self._logs = {group: log for group, log in self._logs.items() if group in session.groups}
-        if self not in observers_of(session):
-            attach(session, self)
+        detach(session, self)  # in case it was on, with shortcuts that hold the earlier ring
+        attach(session, self)
 
     def stop(self, session: Session) -> None:
         detach(session, self)
@@ -58,9 +61,9 @@ class Recorder(Observer):
     def part(self) -> Part:
         """This rank's share of the timeline, on the wall clock."""
         in_flight = [entry for log in self._logs.copy().values() for entry in log.in_flight()]
-        raw = {(entry[2], entry[-2]): entry for entry in (*in_flight, *self._timeline.copy())}
-        entries = [export(entry, self._clock_shift) for entry in raw.values()]
-        return Part(entries, time.perf_counter_ns() + self._clock_shift)
+        entries = [export(raw, self._clock_shift) for raw in in_flight + self._timeline.entries()]
+        distinct = {(entry.name, entry.start): entry for entry in entries}  # one may have ended
+        return Part([*distinct.values()], time.perf_counter_ns() + self._clock_shift)
 
     def gather_parts(self, group: Backend) -> dict[int, Part]:
         parts = [self.part()] * group.size
@@ -79,8 +82,9 @@ class Recorder(Observer):
             key = f"{self._namesakes[identity]}.{identity}"
             self._logs[group] = GroupLog(key, group.ranks, self._timeline, self.tallies)
         if group not in self._bulletins:
+            first = next(iter(self._bulletins.values()), None)
             self._bulletins[group] = Bulletin(
-                group, self._logs[group], lambda: list(self._in_flight_outside(group))
+                group, self._logs[group], lambda: list(self._in_flight_outside(group)), first
             )
         return self._logs[group].wrap(shortcuts)
 
@@ -112,7 +116,8 @@ class Recorder(Observer):
         if bulletin := self._bulletins.pop(group, None):
             bulletin.close("" if failed else "has left the group")
         if log := self._logs.pop(group, None):
-            self._timeline.extend(log.in_flight())
+            for entry in log.in_flight():
+                self._timeline.add(entry)
 
     def _in_flight_outside(self, group: Group) -> Iterable[str]:
         for other, log in self._logs.copy().items():
