@@ -162,7 +162,7 @@ class Primitives(abc.ABC):
         return True
 
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
-        """Allocates a flat tensor that peers reach fastest. Every rank calls it together."""
+        """For `symmetric_empty`: a flat tensor that peers reach fastest. Every rank calls it."""
         return torch.empty(count, dtype=dtype, device=self.device)
 
     # Moving data. Everything here rests on `do_all_to_all`, and that on sends and receives.

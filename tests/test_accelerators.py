@@ -157,6 +157,17 @@ def test_on_devices(ranks, accelerator):
     ranks(exercise, min(devices, 4), name, timeout=240)
 
 
+def test_symmetric_tensors(ranks, accelerator):
+    def rank(world):
+        x = world.symmetric_empty((2, 2), torch.float32).fill_(1)
+        world.all_reduce(x)
+        return x.device == world.device, x.tolist(), world.symmetric_empty(0).numel()
+
+    name, devices = accelerator
+    size = min(devices, 4)
+    assert ranks(rank, size, name, timeout=240) == [(True, [[size] * 2] * 2, 0)] * size
+
+
 def test_more_ranks_than_devices_is_refused(processes, accelerator):
     name, devices = accelerator
     for outcome in processes(lambda: cb.init(name), devices + 1, timeout=240):

@@ -1,5 +1,7 @@
 """NCCL and XCCL. Calls are put on the current stream, and the host waits for none of them."""
 
+import importlib
+import importlib.metadata
 import itertools
 import socket
 import threading
@@ -18,6 +20,7 @@ from commbackend.plugin import Message, Transfer
 from ._adapter import TorchBackend, options, translate
 
 _EXACT_OPS = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
+_IPEX = "intel_extension_for_pytorch"
 
 
 class AcceleratorBackend(TorchBackend):
@@ -201,6 +204,13 @@ class TorchNCCLBackend(AcceleratorBackend):
         version = ".".join(map(str, torch.cuda.nccl.version()))
         return {"nccl": version, "devices": str(torch.cuda.device_count())}
 
+    def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
+        if not count:  # the driver maps no empty range
+            return super().do_empty(count, dtype)
+        from torch.distributed import _symmetric_memory  # it registers operators, which takes time
+
+        return _symmetric_memory.empty(count, dtype=dtype, device=self.device)
+
     def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         settings = dist.ProcessGroupNCCL.Options()
         settings._timeout = timeout
@@ -222,7 +232,17 @@ class TorchXCCLBackend(AcceleratorBackend):
 
     @classmethod
     def details(cls) -> Mapping[str, str]:
-        return {"devices": str(torch.xpu.device_count())} if dist.is_xccl_available() else {}
+        facts = {"devices": str(torch.xpu.device_count())} if dist.is_xccl_available() else {}
+        return {**facts, "ipex": version} if (version := _ipex_version()) else facts
+
+    def do_connect(self) -> None:
+        if version := _ipex_version():
+            try:  # before the device is first used, since it brings its own kernels for it
+                importlib.import_module(_IPEX)
+            except (ImportError, OSError) as error:
+                text = f"{_IPEX} {version} failed to load ({error}); reinstall or remove it"
+                raise BackendUnavailableError(f"xccl is unavailable: {text}") from error
+        super().do_connect()
 
     def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         kind: Any = c10d.ProcessGroupXCCL
@@ -231,3 +251,12 @@ class TorchXCCLBackend(AcceleratorBackend):
         settings = kind.Options()
         settings._timeout = timeout
         return kind(store, rank, size, settings)
+
+
+def _ipex_version() -> str | None:
+    """Of Intel's extension, if it is installed for this torch. Its last release is for 2.8."""
+    try:
+        version = importlib.metadata.version(_IPEX)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return version if version.split(".")[:2] == torch.__version__.split(".")[:2] else None

@@ -6,6 +6,7 @@ imports torch-xla until the backend is used.
 
 import contextlib
 import importlib.metadata
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -27,10 +28,20 @@ from ._roll_call import RollCall
 _NO_P2P = "XLA has no send or receive that the other replicas stay out of; use all_to_all"
 
 
+class _AmongReplicas:
+    """A priority only once XLA has been launched, since starting it claims the machine's chips."""
+
+    def __get__(self, instance: object, owner: type) -> int | None:
+        xla = getattr(sys.modules.get("torch_xla"), "_XLAC", None)
+        is_running = xla and xla._xla_runtime_is_initialized()
+        return 100 if xla and is_running and xla._xla_get_replication_devices_count() > 1 else None
+
+
 class XLABackend(Backend):
     """TPUs and XLA's other devices, one replica to a rank."""
 
     device_types = ("xla",)
+    priority = _AmongReplicas()  # type: ignore[assignment]
     async_mode = "inline"
     option_parsers: ClassVar[Mapping[str, Callable[[str], Any]]] = {"lazy": parse_bool}
     unsupported: ClassVar[Mapping[str, str]] = {"p2p": _NO_P2P}

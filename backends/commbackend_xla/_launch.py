@@ -13,7 +13,7 @@ import torch_xla.distributed.xla_backend  # registers xla://
 import torch_xla.runtime as xr
 from torch_xla._internal import pjrt
 
-from commbackend import Backend, BackendUnavailableError
+from commbackend import Backend, BackendUnavailableError, ConfigError
 from commbackend.plugin import Rendezvous
 
 _store_of_threads = dist.HashStore()
@@ -56,6 +56,11 @@ def find_replicas(group: Backend) -> list[int]:
     """Each member's number in XLA, which need not be its rank."""
     replicas: list[int] = group.share(xr.global_ordinal())
     worlds = group.share(xr.world_size())
+    if group.parent is None and group.size == 1 < worlds[0]:
+        raise ConfigError(
+            f"each of the {worlds[0]} XLA replicas would be a world of one: under "
+            "torch_xla.launch, call init('xla'), or set COMMBACKEND=xla"
+        )
     if len(set(replicas)) < group.size or min(worlds) < group.size:
         raise BackendUnavailableError(
             f"xla cannot join these {group.size} ranks: XLA sees them as replicas {replicas} in "

@@ -40,8 +40,7 @@ def to_pairs(tensor: Tensor) -> Tensor:
 
 
 def from_pairs(pairs: Tensor) -> Tensor:
-    # torch-xla labels a complex128 view as real, and then drops its imaginary part.
-    return _relabel(torch.view_as_complex(pairs.view(-1, 2)))  # type: ignore[no-any-return]
+    return torch.view_as_complex(pairs.view(-1, 2))
 
 
 def fold_words(rows: Tensor, count: int, op: ReduceOp, is_unsigned: bool) -> Tensor:
@@ -78,5 +77,4 @@ def _average(parts: list[Any], wide: str) -> Any:
 
 
 _bitcast = register("commbackend_bitcast", lambda values, to: values.bitcast(to))
-_relabel = register("commbackend_relabel", lambda values: values)
 _fold = register("commbackend_fold", _lower_fold)

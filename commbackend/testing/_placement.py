@@ -64,7 +64,7 @@ class Placed:
 
     def read(self) -> tuple[Tensor, str | None]:
         """Its values now, and what is wrong with its memory, if anything."""
-        memory = self._memory.to("cpu", copy=True)
+        memory = _to_host(self._memory)
         raw = memory.view(torch.uint8)
         values = torch.empty(self._shape, dtype=memory.dtype, device="cpu")
         values.copy_(self._flag(self._view(memory)))
@@ -75,6 +75,12 @@ class Placed:
         self._view(memory).copy_(raw.new_full((memory.itemsize,), _GUARD).view(memory.dtype)[0])
         intact = raw.min() == _GUARD and raw.max() == _GUARD
         return values, None if intact else "memory outside the view was written"
+
+
+def _to_host(memory: Tensor) -> Tensor:
+    if memory.is_xla and memory.dtype == torch.complex128:  # its copy drops the imaginary parts
+        return torch.view_as_complex(torch.view_as_real(memory).cpu())
+    return memory.to("cpu", copy=True)
 
 
 def difference(got: Tensor, expected: Expected) -> str | None:
