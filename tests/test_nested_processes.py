@@ -91,7 +91,10 @@ def check_fsdp(mesh):
         return torch.nn.Sequential(torch.nn.Linear(4, 5), torch.nn.Linear(5, 1))
 
     def step(model):
+        # torch 2.8's FSDP2 sums gradients on Gloo, and later ones average them: signs are alike.
         model(torch.ones(2, 4)).sum().backward()
+        for param in model.parameters():
+            param.grad.sign_()
         torch.optim.SGD(model.parameters(), lr=0.5).step()
         model.zero_grad()
 
@@ -130,12 +133,14 @@ def check_dtensors(mesh):
             assert isinstance(param, torch.nn.Parameter)
             assert torch.equal(param, values)
             param.zero_()
-    with (
-        pytest.raises(cb.PeerError if rank else KeyError),
-        nested.gathered_parameters(params, 0),
-    ):
+
+    def change_and_fail():
         params[0].data.zero_()
-        {1: "only rank 0 fails"}[rank]  # noqa: B018
+        if rank == 0:
+            raise KeyError
+
+    with pytest.raises(cb.PeerError if rank else KeyError), nested.gathered_parameters(params, 0):
+        change_and_fail()
     with nested.gathered_parameters([*params, params[0], plain], 0), torch.no_grad():
         for param in (*params, plain):
             param += 1 + rank

@@ -53,8 +53,8 @@ def _join_evenly(
     parts, shapes = bucket.parts(pairing.tensors), pairing.shapes[0]
     rows = peers.gather(lane.pack(parts), None)
     assert rows is not None
-    columns = torch.split_with_sizes_copy(rows, [part.numel() for part in parts], 1)
-    assert columns is not None
+    widths = [part.numel() for part in parts]
+    columns: Any = torch.split_with_sizes_copy(rows, widths, 1)  # type: ignore[func-returns-value]
     if lane.moves:
         columns = [column.to(part.device) for column, part in zip(columns, parts, strict=True)]
     for leaf, column in zip(bucket.leaves, columns, strict=True):
@@ -98,8 +98,9 @@ def _gather_lists(
     receives = root in (None, peers.rank)
 
     def room(shapes: list[Shape]) -> list[Tensor]:
+        # Not new_empty, which from an XLA tensor gives a CPU tensor without memory.
         return [
-            tensor.new_empty(shape, device="cpu" if offload else tensor.device)
+            torch.empty(shape, dtype=tensor.dtype, device="cpu" if offload else tensor.device)
             for tensor, shape in zip(pairing.tensors, shapes, strict=True)
         ]
 

@@ -105,7 +105,7 @@ def _standing_in(param: Tensor, whole: Tensor) -> Iterator[None]:
     """
 
     def swap() -> None:
-        torch._C._swap_tensor_impl(param, whole)  # type: ignore[attr-defined]
+        torch._C._swap_tensor_impl(param, whole)
         param.__class__, whole.__class__ = whole.__class__, param.__class__
 
     for slot in GatheredParameter.__slots__:

@@ -106,8 +106,8 @@ class Peers:
         if self.size == 1:
             return facts is not None
         try:
-            text = pickle.dumps((self.name, facts), protocol=5)
-            digest = _DIGEST.unpack(hashlib.blake2b(text, digest_size=_DIGEST.size).digest())
+            pickled = pickle.dumps((self.name, facts), protocol=5)
+            digest = _DIGEST.unpack(hashlib.blake2b(pickled, digest_size=_DIGEST.size).digest())
         except Exception:  # a key that cannot be pickled, which `compare` reports
             facts = None
         mine = [self.rank, *(_NO_DIGEST if facts is None else digest)]
@@ -152,7 +152,7 @@ class Peers:
         for rank, value in zip(self.ranks, values, strict=True):
             holders.setdefault(value, []).append(rank)
         lines = "".join(f"\n  {name_ranks(ranks)}: {value}" for value, ranks in holders.items())
-        majority = set(max(holders.values(), key=len))
+        majority = max(map(set, holders.values()), key=len)
         at_fault = [rank for rank in self.ranks if rank not in majority]
         return cb.MismatchError(f"{self.name}: {subject}{lines}", at_fault)
 
