@@ -66,8 +66,8 @@ def run(arguments: argparse.Namespace) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    os.environ.update(_environment(arguments))
     _check_script(arguments)
+    os.environ.update(_environment(arguments))
     try:
         torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments)))
     except ChildFailedError as error:

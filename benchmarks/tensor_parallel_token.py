@@ -1,0 +1,32 @@
+"""Times a token through 24 tensor-parallel MLP layers, beside the same with no communication."""
+
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from model_timing import main
+from torch import nn
+
+LAYERS, WIDTH = 24, 512
+
+
+def make_step(group: dist.ProcessGroup) -> Callable[[], None]:
+    hidden = 4 * WIDTH // group.size()
+    shards = [
+        nn.Sequential(nn.Linear(WIDTH, hidden), nn.GELU(), nn.Linear(hidden, WIDTH, bias=False))
+        for _ in range(LAYERS)
+    ]
+
+    @torch.inference_mode()
+    def step() -> None:
+        token = torch.ones(1, WIDTH)
+        for shard in shards:
+            partial = shard(token)
+            dist.all_reduce(partial, group=group)
+            token = token + partial
+
+    return step
+
+
+if __name__ == "__main__":
+    main(__doc__, make_step)

@@ -1,0 +1,126 @@
+"""`commbackend run`, with scripts that have never heard of us."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from commbackend._cli import main
+
+ACCELERATE_SCRIPT = """
+import json, os, sys
+import torch
+assert not [name for name in sys.modules if name.partition(".")[0] == "commbackend"]
+from accelerate import Accelerator
+
+def train(model, data, backward):
+    for _ in range(3):
+        model.zero_grad()
+        backward(model(data).square().mean())
+        for parameter in model.parameters():
+            parameter.data -= 0.1 * parameter.grad
+    return next(model.parameters()).detach()
+
+def make():
+    torch.manual_seed(0)
+    return torch.nn.Linear(3, 2)
+
+accelerator = Accelerator(cpu=True)
+rank, data = accelerator.process_index, torch.arange(12.0).view(4, 3) / 10
+weight = train(accelerator.prepare(make()), data.chunk(2)[rank], accelerator.backward)
+torch.testing.assert_close(weight, train(make(), data, torch.Tensor.backward))
+torch.distributed.broadcast(unsent := torch.tensor(1), 0, torch.distributed.new_group(backend="gloo"))
+torch.distributed.reduce(unsent, 0)
+facts = [torch.distributed.get_backend(), accelerator.gather(torch.tensor([rank])).tolist()]
+if rank == 0:
+    print(json.dumps([*facts, unsent.item(), sys.argv[1:]]))
+accelerator.wait_for_everyone()
+if rank == 1:
+    sys.exit(7)
+accelerator.wait_for_everyone()
+"""
+
+WAITING_SCRIPT = """
+import os, time
+import torch.distributed as dist
+dist.init_process_group()
+os.write(1, f"{os.getpid()}\\n".encode())
+time.sleep(600) if dist.get_rank() else dist.barrier()
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def start(script, *flags, arguments=()):
+        path = tmp_path / f"script{len(started)}.py"
+        path.write_text(textwrap.dedent(script))
+        command = [sys.executable, "-m", "commbackend", "run", *flags, path, *arguments]
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        started.append(subprocess.Popen(command, env=env, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.terminate()
+        process.wait()
+
+
+def test_an_accelerate_script_runs_unmodified_and_gives_its_status(start):
+    arguments = ["-n", "5", "--debug", "two words"]
+    job = start(
+        ACCELERATE_SCRIPT, "-n", "2", "--backend", "shm", "--off", "Reduce", arguments=arguments
+    )
+    output, errors = job.communicate()
+    assert job.returncode == 7, errors
+    assert json.loads(output) == ["commbackend", [0, 1], 1, arguments]
+    assert errors.count("gets commbackend on shm") == 1
+    assert "rank 1 exited with status 7" in errors
+
+
+def test_ctrl_c_leaves_no_process(start):
+    job = start(WAITING_SCRIPT, "-n", "2")
+    ranks = [int(job.stdout.readline()) for _ in range(2)]
+    job.send_signal(signal.SIGINT)
+    assert "asks for no backend" in job.communicate(timeout=20)[1]
+    assert job.returncode == 130
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in ranks)
+
+
+@pytest.mark.slow
+def test_several_launchers_make_one_job(start):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        dist.all_reduce(x := torch.tensor(dist.get_rank() + 1))
+        print(dist.get_backend(), x.item())
+    """
+    flags = ["-n1", "--nnodes=2", "--master_addr", "127.0.0.1", f"--master-port={port}"]
+    jobs = [start(script, *flags, f"--node-rank={node}") for node in range(2)]
+    assert [job.communicate()[0] for job in jobs] == ["commbackend 3\n"] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["-n", "0", __file__], "above zero"),
+        (["-n", "2", "--backend", "smh", __file__], "Did you mean 'shm'"),
+        (["-n", "2", "--off", "all_reduc", __file__], "Did you mean 'all_reduce'"),
+        (["-n", "2", "--trace", f"{__file__}/trace.json", __file__], "cannot write"),
+        (["-n", "2", "missing.py"], "no script 'missing.py'"),
+    ],
+)
+def test_mistakes_are_refused_before_any_rank_starts(words, message, capsys):
+    before = dict(os.environ)
+    assert main(["run", *words]) == 2
+    assert message in capsys.readouterr().err
+    assert os.environ == before

@@ -1,0 +1,27 @@
+"""torch's own tests of a backend, on shm at 3 ranks. `-s` shows the reasons for the skips."""
+
+import collections
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.upstream
+@pytest.mark.timeout(1200)
+def test_torchs_collective_tests_pass():
+    program = Path(__file__).with_name("upstream_suite.py")
+    env = os.environ | {"COMMBACKEND": "shm"}
+    fates = json.loads(subprocess.check_output([sys.executable, program], env=env))
+    names = collections.defaultdict(list)
+    for name, (status, reason) in fates.items():
+        names[status, reason].append(name)
+    passed = names.pop(("passed", ""))
+    for (status, reason), group in names.items():
+        print(f"{len(group)} {status}: {', '.join(group)}\n  {reason}")
+    print(f"{len(passed)} passed")
+    assert not [group for (status, _), group in names.items() if status == "failed"]
+    assert len(passed) >= 108
