@@ -1,4 +1,4 @@
-"""Generates text with a GPT-2 whose layers are split among ranks: on Gloo, on shm, and switched off.
+"""Generates text with a GPT-2 that is split among ranks: on Gloo, on shm, and switched off.
 
 It starts its own ranks, and checks the tokens against the whole model's in one process. It needs
 `pip install transformers`, and downloads the model on its first run.
@@ -35,6 +35,8 @@ def split(model, group):
 
     model = copy.deepcopy(model)
     for block in model.transformer.h:
+        if block.attn.num_heads % size:
+            raise ValueError(f"{size} ranks cannot share {block.attn.num_heads} heads evenly")
         keep_outputs(block.attn.c_attn, sections=3)  # queries, keys and values
         keep_inputs(block.attn.c_proj)
         block.attn.split_size //= size
@@ -63,8 +65,6 @@ def generate(model, prompt, count):
 def on_each_rank(name, prompt, count):
     """`run_ranks` has called `commbackend.init`, so torch's default group is on shm."""
     whole = GPT2LMHeadModel.from_pretrained(name)
-    if whole.config.n_head % dist.get_world_size():
-        raise ValueError(f"the ranks must divide the model's {whole.config.n_head} heads evenly")
     runs = {"Gloo": generate(split(whole, dist.new_group(backend="gloo")), prompt, count)}
     own_part = split(whole, dist.group.WORLD)
     runs["shm"] = generate(own_part, prompt, count)

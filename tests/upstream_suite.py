@@ -41,8 +41,8 @@ def load():
 
     import commbackend._bridge.creation  # noqa: F401  # once, and not in each rank
 
-    for backends in common_distributed.DistTestCases.backend_feature.values():
-        backends.add("commbackend")
+    for feature in ("ddp", "subgroup", "plugin"):
+        common_distributed.DistTestCases.backend_feature[feature].add("commbackend")
     common_distributed.skip_if_small_worldsize = lambda test: test  # their subgroup is ranks 1, 2
     common_utils.SEED = 1234
     from torch.testing._internal.distributed import distributed_test

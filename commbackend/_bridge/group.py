@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._arithmetic import ReduceOp
 from .._backend import SUM, Backend
+from .._errors import CommTimeoutError
 from .._router import DeviceRouter
 from .._work import Work, finished
 from .never_off import in_object_collective, never_off
@@ -155,7 +156,11 @@ class BridgeGroup(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> dist.Work:
         limit = getattr(opts, "timeout", timedelta())  # negative unless it was set
         timeout = limit if limit > timedelta() else None
-        return self._handle(self.backend.barrier(_is_async(opts), timeout=timeout))
+        try:
+            return self._handle(self.backend.barrier(_is_async(opts), timeout=timeout))
+        except CommTimeoutError as error:  # at a barrier, the late rank is often only busy
+            remedy = "To wait longer, pass a timeout to init_process_group or new_group."
+            raise CommTimeoutError(f"{error}\n{remedy}", error.ranks) from None
 
     def monitored_barrier(
         self, timeout: timedelta | None = None, wait_all_ranks: bool = False
