@@ -56,14 +56,16 @@ def measure(specs: list[str], leaves: int, rounds: int) -> list[list[object]]:
             torch.testing.assert_close(ours(tree(leaves), group=group), expected, rtol=0, atol=0)
             for factor in (1, 10):
                 calls[spec, factor] = functools.partial(ours, tree(leaves * factor), group=group)
-        # Interleaved, so that a change in the machine's speed reaches every contender.
+        # Interleaved, so that a change in the machine's speed reaches both sides of a ratio.
         times = [
             {key: seconds_per_call(call) for key, call in calls.items()} for _ in range(rounds)
         ]
         median = {key: statistics.median(each[key] for each in times) for key in calls}
         for spec in groups:
             base, few, many = median["accelerate", 1], median[spec, 1], median[spec, 10]
-            rows.append([op, spec, base * 1e3, few * 1e3, base / few, many * 1e3, many / few])
+            speed_up = statistics.median(each["accelerate", 1] / each[spec, 1] for each in times)
+            growth = statistics.median(each[spec, 10] / each[spec, 1] for each in times)
+            rows.append([op, spec, base * 1e3, few * 1e3, speed_up, many * 1e3, growth])
     dist.destroy_process_group()
     return rows
 
@@ -73,7 +75,7 @@ def main() -> None:
     parser.add_argument("backends", nargs="*", default=["shm", "gloo"], help="default: shm gloo")
     parser.add_argument("-n", "--ranks", type=count, default=2, help="default: 2")
     parser.add_argument("--leaves", type=count, default=200, help="default: 200")
-    parser.add_argument("--rounds", type=count, default=9, help="default: 9")
+    parser.add_argument("--rounds", type=count, default=15, help="default: 15")
     arguments = parser.parse_args()
 
     settings = planning.backend_specs(arguments.backends), arguments.leaves, arguments.rounds
