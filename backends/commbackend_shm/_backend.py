@@ -12,10 +12,10 @@ from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
 from commbackend.plugin import Shortcuts, Transfer
 
 from . import _tuning
-from ._memory import share_memory, whole_pages
 
 try:
     from . import _core
+    from ._memory import share_memory, whole_pages
 
     _missing = None
 except ImportError as error:
@@ -49,7 +49,7 @@ class ShmBackend(Backend):
         settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
         tuning = _core.Tuning(**settings)
 
-        memory = share_memory(self, self.share, tuning.region_bytes(self.size), _core.Mapping)
+        memory = share_memory(self, self.share, tuning.region_bytes(self.size))
         self._native = _core.Group(
             memory, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning
         )
@@ -137,7 +137,7 @@ class ShmBackend(Backend):
 
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         region_bytes = whole_pages(count * dtype.itemsize)
-        mapping = share_memory(self, self._share_by_objects, region_bytes, _core.Mapping)
+        mapping = share_memory(self, self._share_by_objects, region_bytes)
         self._native.add_symmetric(mapping)
         region = (ctypes.c_char * region_bytes).from_address(mapping.address(self.rank))
         region.mapping = mapping  # type: ignore[attr-defined]  # the tensor keeps it alive

@@ -4,20 +4,15 @@ import contextlib
 import mmap
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from commbackend import Backend, BackendUnavailableError
 
+from . import _core
 from ._handover import Share, fetch, offering
 
-T = TypeVar("T")
 
-
-def share_memory(
-    group: Backend, share: Share, region_bytes: int, attach: Callable[[int, int, int], T]
-) -> T:
+def share_memory(group: Backend, share: Share, region_bytes: int) -> _core.Mapping:
     """Gives each rank its mapping of a file with a region per rank, or raises on every rank."""
     need = f"{region_bytes:,} bytes of shared memory for each of {group.size} ranks"
     with contextlib.ExitStack() as stack:
@@ -27,7 +22,7 @@ def share_memory(
                 fd = _create(region_bytes * group.size)
                 stack.callback(os.close, fd)
                 ticket = stack.enter_context(offering([fd]))
-            except OSError as error:
+            except (OSError, RuntimeError) as error:
                 problem = f"could not reserve {need}: {error}"
         answers = share([problem, ticket])
         _raise_problems(group, [problem for problem, _ in answers])
@@ -45,11 +40,11 @@ def share_memory(
             try:
                 # The owner reserves its region, which puts the pages on the owner's NUMA node.
                 os.posix_fallocate(fd, group.rank * region_bytes, region_bytes)
-                attached = attach(fd, group.size, region_bytes)
+                mapping = _core.Mapping(fd, group.size, region_bytes)
             except (OSError, RuntimeError, MemoryError) as error:
                 problem = f"could not reserve {need}: {error}"
         _raise_problems(group, share(problem))
-        return attached
+        return mapping
 
 
 def whole_pages(size: int) -> int:
@@ -57,23 +52,11 @@ def whole_pages(size: int) -> int:
 
 
 def _create(size: int) -> int:
-    import fcntl  # not on every platform that imports this module
-
     # Reserving more than there is would wake the kernel's OOM killer instead of failing.
     available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
     if available and size > int(available[1]) * 1024:
         raise OSError(f"the host has only {int(available[1]) * 1024:,} bytes available")
-    fd = os.memfd_create("commbackend", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    try:
-        os.fchmod(fd, 0o600)
-        os.ftruncate(fd, size)
-        fcntl.fcntl(
-            fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
+    return _core.create_memory_file(size)
 
 
 def _raise_problems(group: Backend, problems: list[str | None]) -> None:

@@ -1,7 +1,5 @@
 #include "harness.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -28,8 +26,7 @@ bool add_test(const char* name, void (*body)()) {
 }
 
 std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
-  const int fd = memfd_create("test", MFD_ALLOW_SEALING);
-  CHECK(ftruncate(fd, regions * region_bytes) == 0 && fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK) == 0);
+  const int fd = create_memory_file(regions * region_bytes);
   const auto memory = std::make_shared<Mapping>(fd, regions, region_bytes);
   close(fd);
   return memory;

@@ -489,6 +489,7 @@ NB_MODULE(_core, module) {
   module.attr("ANY_SOURCE") = kAnySource;
   module.def("carries",
              [](nb::handle dtype) { return code_of<DType>(known.dtypes, dtype).has_value(); });
+  module.def("create_memory_file", create_memory_file);  // conda's Python lacks os.memfd_create
   module.def("enter_worker", [] { is_worker_thread = true; });
   module.def("simd_levels", [] {
     std::vector<std::string> names;

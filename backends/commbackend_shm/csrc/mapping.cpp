@@ -3,12 +3,24 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <stdexcept>
 #include <system_error>
 
 namespace shm {
+
+int create_memory_file(size_t bytes) {
+  const int fd = memfd_create("commbackend", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+  if (fd >= 0 && fchmod(fd, 0600) == 0 && ftruncate(fd, bytes) == 0 &&
+      fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
+    return fd;
+  }
+  const int error = errno;
+  if (fd >= 0) close(fd);
+  throw std::system_error(error, std::generic_category());
+}
 
 Mapping::Mapping(int fd, int regions, size_t region_bytes)
     : regions_(regions), region_bytes_(region_bytes) {

@@ -4,6 +4,9 @@
 
 namespace shm {
 
+// A nameless file of zeros whose size is sealed. The caller closes it.
+int create_memory_file(size_t bytes);
+
 // A shared mapping of a memory file that holds one equal region per rank.
 class Mapping {
  public:
