@@ -22,12 +22,17 @@ from commbackend_shm import ShmBackend, find_hosts
 from ._hosts import Hosts
 
 # Bounds the staging, and how long the other ranks wait for their leader without a sign of life.
-_PIECE_BYTES = 8 << 20
+# Each piece pays the network's latency, so a bucket of DDP's (25 MiB) should be a single one.
+_PIECE_BYTES = 32 << 20
 # A host's part of the handshake: two sums, then room for a payload.
 _HEADER_BYTES = 16
 _INLINE_BYTES = 1024
 
-_COMBINE = {ReduceOp.SUM: torch.add, ReduceOp.MIN: torch.minimum, ReduceOp.MAX: torch.maximum}
+_COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
+    ReduceOp.SUM: torch.add,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
+}
 _LEADER = 0
 
 
@@ -80,6 +85,9 @@ class HybridBackend(Backend):
     def do_enter_worker(self) -> None:
         for engine in self._inner:
             engine.do_enter_worker()
+
+    def dead_ranks(self) -> Sequence[int]:
+        return [self._hosts.neighbours[position] for position in self._local.dead_ranks()]
 
     def can_move(self, dtype: torch.dtype) -> bool:
         return self._local.can_move(dtype)
