@@ -1,6 +1,6 @@
 """A pluggable communication layer for PyTorch."""
 
-from . import recorder
+from . import functional, recorder
 from ._arithmetic import ReduceOp
 from ._backend import Backend
 from ._cost import CommCost, comm_cost
@@ -107,6 +107,7 @@ __all__ = [
     "comm_cost",
     "comm_off",
     "destroy_process_group",
+    "functional",
     "gather",
     "gather_object",
     "get_backend",
