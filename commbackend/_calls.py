@@ -9,7 +9,15 @@ from torch import Tensor
 
 from ._arithmetic import ReduceOp, dtype_name
 from ._checks import Checks
-from ._dense import LazyStaging, Staging, copy_values, is_part_of, may_overlap, share_elements
+from ._dense import (
+    LazyStaging,
+    Staging,
+    copy_values,
+    is_lazy,
+    is_part_of,
+    may_overlap,
+    share_elements,
+)
 from ._lowering import plan_reduction
 
 Tensors = Sequence[Tensor]
@@ -61,7 +69,7 @@ class Call(abc.ABC):
             if tensor.is_inference() and not torch.is_inference_mode_enabled():
                 with torch.inference_mode():
                     return self.run()
-        staging = LazyStaging() if tensors and tensors[0].is_xla else Staging()
+        staging = LazyStaging() if tensors and is_lazy(tensors[0]) else Staging()
         if self.outputs is self.inputs:
             outputs = inputs = [staging.output(tensor, True) for tensor in self.outputs]
         else:
@@ -329,7 +337,7 @@ def fill(output: Tensor, input: Tensor) -> None:
     copy_values(output[:count], input[:count])
     if count < output.numel():
         rest = output[count:]
-        (rest if rest.is_xla else rest.view(torch.uint8)).zero_()
+        (rest if is_lazy(rest) else rest.view(torch.uint8)).zero_()
 
 
 def _fill_each(outputs: Tensors, input: Tensor) -> None:

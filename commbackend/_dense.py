@@ -1,11 +1,15 @@
 """Turns users' tensors, whatever their strides, flags and overlaps, into what primitives take."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+#: Whether a tensor is a node in a graph, with no address or strides to show.
+is_lazy: Callable[[Tensor], bool] = operator.attrgetter("is_xla")
 
 
 class Staging:
@@ -36,7 +40,7 @@ class Staging:
 
 
 class LazyStaging(Staging):
-    """For lazy tensors, which show neither addresses nor strides. A copy is only a graph's edge."""
+    """Always copies, which for lazy tensors is only an edge in a graph."""
 
     __slots__ = ()
 
@@ -67,7 +71,7 @@ def copy_values(target: Tensor, source: Tensor) -> Tensor:
     if dtype.is_complex or (dtype.itemsize > 1 and dtype.is_floating_point):
         return target.copy_(source)
     stand_in = _INTEGERS[dtype.itemsize]
-    if dtype == stand_in or target.is_xla or target.is_neg() or source.is_neg():
+    if dtype == stand_in or is_lazy(target) or target.is_neg() or source.is_neg():
         return target.copy_(source)
     target.view(stand_in).copy_(source.view(stand_in))
     return target
@@ -90,7 +94,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The addresses from its first byte to just past its last."""
-    if tensor.is_xla:  # no address: all views of a storage get one place, beyond real memory
+    if is_lazy(tensor):  # no address: all views of a storage get one place, beyond real memory
         place = tensor.untyped_storage()._cdata << 64
         return place, place + bool(tensor.numel())
     start = tensor.data_ptr()
@@ -115,7 +119,7 @@ def share_elements(tensors: Sequence[Tensor]) -> bool:
     """Whether two elements, of one tensor or of two, are the same memory."""
     if len(tensors) == 1 and tensors[0].is_contiguous():
         return False
-    if tensors and tensors[0].is_xla:  # views of one storage cannot be told apart
+    if tensors and is_lazy(tensors[0]):  # views of one storage cannot be told apart
         written = [id(tensor) for tensor in tensors if tensor.numel()]
         return len(set(written)) < len(written)
     cluster: list[Tensor] = []

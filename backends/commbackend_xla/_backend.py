@@ -41,7 +41,7 @@ class XLABackend(Backend):
     """TPUs and XLA's other devices, one replica to a rank."""
 
     device_types = ("xla",)
-    priority = _AmongReplicas()  # type: ignore[assignment]
+    priority = _AmongReplicas()
     async_mode = "inline"
     option_parsers: ClassVar[Mapping[str, Callable[[str], Any]]] = {"lazy": parse_bool}
     unsupported: ClassVar[Mapping[str, str]] = {"p2p": _NO_P2P}

@@ -78,7 +78,8 @@ class Placed:
 
 
 def _to_host(memory: Tensor) -> Tensor:
-    if memory.is_xla and memory.dtype == torch.complex128:  # its copy drops the imaginary parts
+    if memory.device.type == "xla" and memory.dtype == torch.complex128:
+        # torch-xla's own copy drops the imaginary parts.
         return torch.view_as_complex(torch.view_as_real(memory).cpu())
     return memory.to("cpu", copy=True)
 

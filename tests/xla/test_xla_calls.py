@@ -1,5 +1,6 @@
 """What is particular to XLA: threads as ranks, views without strides, and lazy graphs."""
 
+import copy
 import math
 import threading
 
@@ -129,6 +130,32 @@ def bad_calls_raise_at_once_and_leave_the_group_working(world):
         cb.all_gather([x] * SIZE, x + 1)
     cb.all_reduce(x)
     same(x.tolist(), [SIZE])
+
+
+@check("xla")
+def training_with_collectives_in_backward_hooks(world):
+    def train(model, data):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(data).square().mean().backward()
+            optimizer.step()
+        return [weight.detach().cpu() for weight in model.parameters()]
+
+    def average(weight):  # on autograd's thread
+        rows = weight.new_empty((SIZE, *weight.shape))
+        world.all_gather_single(rows, weight.grad)
+        world.all_reduce(weight.grad, ReduceOp.AVG)
+        torch.testing.assert_close(rows.mean(0).cpu(), weight.grad.cpu())
+
+    alone = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Tanh(), torch.nn.Linear(4, 2))
+    cb.broadcast_object_list(shared := [alone, torch.randn(2 * SIZE, 3)], 0)
+    alone, data = shared
+    model = copy.deepcopy(alone).to(world.device)
+    for weight in model.parameters():
+        weight.register_post_accumulate_grad_hook(average)
+    share = data.chunk(SIZE)[world.rank].to(world.device)
+    torch.testing.assert_close(train(model, share), train(alone, data))
 
 
 @check("xla")
