@@ -10,13 +10,12 @@ from ._backend import Backend
 from ._bridge import sharing
 from ._bridge.foreign import backend_of
 from ._config import AUTO, parse_spec
-from ._errors import CommError, ConfigError
+from ._errors import CommError
 from ._group import DEFAULT_TIMEOUT, Origin
 from ._registry import backend_class, unavailable_reason
 from ._rendezvous import Rendezvous
 from ._selection import build, check_spec
 from ._session import Session, current, end_groups_with_worker_process
-from ._switches import parse_families
 from ._values import Timeout, parse_duration
 
 
@@ -68,7 +67,6 @@ def build_world(spec: str, place: Rendezvous, timeout: float) -> Backend:
     if place.ranks_are_threads:
         current.session = Session()
     session = current.session
-    switch_off_by_environment(session)
     origin = Origin(tuple(range(place.size)), place.local_rank)
     session.world = build(spec, _rendezvous.fresh_namespace(place), place.rank, timeout, origin)
     session.refresh()
@@ -101,13 +99,3 @@ def _plugin_rendezvous(spec: str, timeout: float) -> Rendezvous | None:
         if usable and (place := backend_class(choice.name).rendezvous(timeout)):
             return place
     return None
-
-
-def switch_off_by_environment(session: Session) -> None:
-    try:
-        families = parse_families([os.environ.get("COMMBACKEND_OFF", "")])
-    except ValueError as error:
-        raise ConfigError(f"COMMBACKEND_OFF: {error}") from None
-    session.switches.set(session.off_by_environment, False)
-    session.switches.set(families, True)
-    session.off_by_environment = families

@@ -44,7 +44,8 @@ def weights(model):
     return [getattr(each, "full_tensor", each.detach)() for each in model.parameters()]
 
 
-def trains_as_one_process(wrap, make=mlp, batches=tuple(map(batch, range(3))), **tolerance):
+def trains_as_one_process(wrap, make=mlp, batches=None, **tolerance):
+    batches = batches or [batch(seed) for seed in range(3)]
     train(alone := make(), batches)
     train(parallel := wrap(make()), map(share, batches))
     assert_close(weights(parallel), weights(alone), **tolerance)

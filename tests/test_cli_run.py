@@ -34,8 +34,8 @@ accelerator = Accelerator(cpu=True)
 rank, data = accelerator.process_index, torch.arange(12.0).view(4, 3) / 10
 weight = train(accelerator.prepare(make()), data.chunk(2)[rank], accelerator.backward)
 torch.testing.assert_close(weight, train(make(), data, torch.Tensor.backward))
-torch.distributed.broadcast(unsent := torch.tensor(1), 0, torch.distributed.new_group(backend="gloo"))
-torch.distributed.reduce(unsent, 0)
+side_group = torch.distributed.new_group(backend="gloo")
+torch.distributed.reduce(unsent := torch.tensor(1), 0, group=side_group)
 facts = [torch.distributed.get_backend(), accelerator.gather(torch.tensor([rank])).tolist()]
 if rank == 0:
     print(json.dumps([*facts, unsent.item(), sys.argv[1:]]))

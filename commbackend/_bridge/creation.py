@@ -45,8 +45,6 @@ def _subgroup(request: Any) -> Backend:
 def _apart(request: Any, ranks: Any) -> Backend:
     """A group that belongs to no world of ours."""
     spec, place = _world.default_spec(), _place(request)
-    if current.session.world is None:
-        _world.switch_off_by_environment(current.session)
     origin = Origin(tuple(ranks), place.local_rank, str(list(ranks)))
     store = _rendezvous.fresh_namespace(place)
     end_groups_with_worker_process()

@@ -4,6 +4,9 @@ torch's C++ finds these methods by name, and several have had two names. Callers
 of one tensor with an options object, or a bare tensor with the root and the op as arguments.
 """
 
+# One method here stands for several overloads of the base class.
+# mypy: disable-error-code="override, assignment"
+
 from collections.abc import Sequence
 from datetime import timedelta
 from types import SimpleNamespace
@@ -35,7 +38,7 @@ def device_types(backend: Backend) -> list[str]:
 
 class BridgeGroup(dist.ProcessGroup):
     def __init__(self, backend: Backend, store: dist.Store) -> None:
-        super().__init__(backend.rank, backend.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(backend.rank, backend.size)  # type: ignore[call-arg]
         self.backend, self._store = backend, store
         self._name = self._description = ""
         self._batch: list[Work] | None = None

@@ -84,7 +84,8 @@ def _keep_join_handles() -> None:
 
 def _all_gather_into(input: Tensor, group_size: int, group_name: Any, *, out: Tensor) -> Tensor:
     """What compiled code calls to gather into a buffer of its own."""
-    group = c10d._resolve_process_group(group_name) if isinstance(group_name, str) else group_name
+    named = isinstance(group_name, str)  # newer releases can pass the group itself
+    group = c10d._resolve_process_group(group_name) if named else group_name
     work = group._allgather_base(out, input.contiguous())
     if isinstance(group, BridgeGroup):
         work.wait()

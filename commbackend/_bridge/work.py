@@ -49,7 +49,7 @@ class BridgeWork(dist.Work):
         # DDP waits for this future as the backward pass ends, in C++, where an error loses its
         # class. Waiting just ahead of it raises ours, and lends the call this thread.
         if torch._C._current_autograd_node() is not None:
-            torch.autograd.Variable._execution_engine.queue_callback(work.wait)
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         elif torch._C._current_graph_task_id() != -1:  # the pass is ending already
             work.wait()
         if isinstance(work, HostWork) and work.is_completed():

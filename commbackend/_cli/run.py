@@ -115,7 +115,7 @@ def _torchrun_arguments(arguments: argparse.Namespace) -> list[str]:
     given = vars(arguments)
     words = [f"--nproc-per-node={arguments.ranks}"]
     if all(given[flag] is None for flag in _PLACEMENT_FLAGS):
-        # A free port, so that jobs can run side by side, and no need for the host's name to resolve.
+        # A free port lets jobs run side by side, and the host's name need not resolve.
         words += ["--standalone", "--local-addr=127.0.0.1"]
     flags = (*_PLACEMENT_FLAGS, *_OTHER_FLAGS)
     words += [f"--{flag}={given[flag]}" for flag in flags if given[flag] is not None]
