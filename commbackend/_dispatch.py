@@ -14,7 +14,7 @@ import torch
 from ._calls import Call
 from ._checks import Checks
 from ._diagnosis import Inquiry
-from ._errors import CommError, PeerError, UnsupportedError
+from ._errors import CommError, MismatchError, PeerError, UnsupportedError
 from ._observers import Observer, follow, observers_of, watch_of
 from ._primitives import NO_SHORTCUTS, Transfer
 from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
@@ -254,6 +254,9 @@ class Dispatcher:
         except UnsupportedError:
             raise
         except CommError as error:
+            # Only one end may have seen a mismatch. A death is not announced: that takes time.
+            if isinstance(error, MismatchError) and not self.failure:
+                self.condemn(self.inquiry.with_switches(error))
             self.fail(self.failure or self.inquiry.with_switches(error))
             raise self._cause() from error.__cause__
         except (TimeoutError, ConnectionError) as error:

@@ -19,6 +19,7 @@ class DeviceRouter(Backend):
         self._engines: dict[str, Backend] = self.options["engines"]
         self._first: Backend = next(iter(self._engines.values()))
         self.device = self._first.device
+        self.device_types = tuple(self._engines)  # type: ignore[misc]
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
         return self._engines[tensor.device.type].do_isend(tensor, dst, tag)

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import operator
 import pickle
-import re
 import struct
 import warnings
 from collections.abc import Callable, Sequence
@@ -86,9 +85,7 @@ class Peers:
         """Where a tensor on `device` must be to travel."""
         if device == self.device or self.size == 1:
             return device
-        by_device = re.findall(r"(\w+):", cb.get_backend(self.group))  # as in "cpu:shm,cuda:nccl"
-        served = device.type in (*self._device_types, *by_device)
-        return self.own_device(device.type) if served else self.device
+        return self.own_device(device.type) if device.type in self._device_types else self.device
 
     def own_device(self, kind: str) -> torch.device:
         """This rank's device of a type, or the CPU if it has none."""
