@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 
 import pytest
 import torch
@@ -75,6 +76,30 @@ def ddp_hooks():
     # Its callbacks make calls of their own. At full rank it loses nothing.
     state = powerSGD_hook.PowerSGDState(None, 6, start_powerSGD_iter=2, min_compression_rate=0)
     trains_as_one_process(hooked(state, powerSGD_hook.powerSGD_hook), atol=1e-3, rtol=0)
+
+
+@scenario
+def ddp_hook_that_chains_calls_over_many_buckets():
+    def hook(state, bucket):
+        def average(tensor):
+            return dist.all_reduce(tensor.div_(W), async_op=True).get_future()
+
+        def again(future):
+            time.sleep(0.002 * dist.get_rank())
+            return average(future.value()[0]).wait()[0]
+
+        return average(bucket.buffer()).then(again)
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(*(nn.Linear(6, 6, bias=False) for _ in range(8)))
+
+    def wrap(model):
+        model = DDP(model, bucket_cap_mb=1e-5)
+        model.register_comm_hook(None, hook)
+        return model
+
+    trains_as_one_process(wrap, make)
 
 
 class Branches(nn.Module):

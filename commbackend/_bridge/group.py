@@ -40,6 +40,8 @@ class BridgeGroup(dist.ProcessGroup):
     def __init__(self, backend: Backend, store: dist.Store) -> None:
         super().__init__(backend.rank, backend.size)  # type: ignore[call-arg]
         self.backend, self._store = backend, store
+        #: Whether a DDP hook in Python has taken a future, whose callbacks may make calls.
+        self.has_python_hook = False
         self._name = self._description = ""
         self._batch: list[Work] | None = None
 
@@ -49,6 +51,8 @@ class BridgeGroup(dist.ProcessGroup):
     # Reductions.
 
     def allreduce(self, tensors: Any, opts: Any = None, op: Any = SUM) -> dist.Work:
+        if self.has_python_hook:
+            self._finish_hook()
         tensor = _only(tensors)
         op, async_op = _reduction(opts, op)
         if tensor.is_sparse:
@@ -92,6 +96,8 @@ class BridgeGroup(dist.ProcessGroup):
         return self._handle(backend.broadcast(_only(tensors), backend.ranks[root], async_op))
 
     def allgather(self, outputs: Any, inputs: Any, opts: Any = None) -> dist.Work:
+        if self.has_python_hook:
+            self._finish_hook()
         work = self._carrier().all_gather(_only_list(outputs), _only(inputs), _is_async(opts))
         return self._handle(work)
 
@@ -191,6 +197,10 @@ class BridgeGroup(dist.ProcessGroup):
 
     # Identity and lifetime. ProcessGroup leaves these to its C++ backends, and we have none.
 
+    def size(self) -> int:
+        """In Python, as the compiler of torch 2.8 takes a subclass for an ordinary object."""
+        return self.backend.size
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -228,6 +238,17 @@ class BridgeGroup(dist.ProcessGroup):
     def shutdown(self) -> None:
         self.backend.destroy_process_group()
 
+    def _finish_hook(self) -> None:
+        """Lets one bucket's callbacks make their calls before the next bucket makes any.
+
+        They run on another thread, so the order would otherwise differ from rank to rank.
+        """
+        if torch._C._current_autograd_node() is None:
+            return
+        for engine, scheduler in list(self.backend._dispatcher._schedulers.items()):
+            if engine.async_mode == "thread":
+                scheduler.run(lambda: None)
+
     def _carrier(self) -> Backend:
         """The backend, for an op that torch's object collectives are made of."""
         backend = self.backend
@@ -240,7 +261,7 @@ class BridgeGroup(dist.ProcessGroup):
             return DONE
         if self._batch is not None:
             self._batch.append(work)
-        return BridgeWork(work, self.backend.ranks)
+        return BridgeWork(work, self)
 
 
 def _only(tensors: Any) -> Any:

@@ -1,8 +1,9 @@
 """Our handles in the form that torch.distributed returns."""
 
+import sys
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -12,13 +13,14 @@ from torch.futures import Future
 from .._coalescing import Deferred
 from .._work import HostWork, Work, finished
 
+if TYPE_CHECKING:
+    from .group import BridgeGroup
+
 
 class BridgeWork(dist.Work):
-    """`ranks` are the group's, for a receive to tell its sender by."""
-
-    def __init__(self, work: Work, ranks: Sequence[int] = ()) -> None:
+    def __init__(self, work: Work, group: "BridgeGroup") -> None:
         super().__init__()
-        self.work, self._ranks = work, ranks
+        self.work, self._group = work, group
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         return self.work.wait(timeout)
@@ -50,6 +52,9 @@ class BridgeWork(dist.Work):
         # class. Waiting just ahead of it raises ours, and lends the call this thread.
         if torch._C._current_autograd_node() is not None:
             torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
+            caller = sys._getframe().f_back  # DDP's own hook is in C++, and chains nothing
+            if caller and caller.f_code.co_name != "_engine_run_backward":
+                self._group.has_python_hook = True
         elif torch._C._current_graph_task_id() != -1:  # the pass is ending already
             work.wait()
         if isinstance(work, HostWork) and work.is_completed():
@@ -60,21 +65,28 @@ class BridgeWork(dist.Work):
         return work.get_future().then(Future.value)
 
     def _source_rank(self) -> int:
-        sender = self.work.source_rank()
+        sender, ranks = self.work.source_rank(), self._group.backend.ranks
         if sender is None:  # it is switched off, and torch insists on a rank other than this one
-            return next(index for index, rank in enumerate(self._ranks) if rank != dist.get_rank())
-        return self._ranks.index(sender)
+            return next(index for index, rank in enumerate(ranks) if rank != dist.get_rank())
+        return ranks.index(sender)
 
     source_rank = _source_rank
 
 
 class _Done(BridgeWork):
+    def __init__(self) -> None:
+        dist.Work.__init__(self)
+        self.work = finished("a blocking call", [])
+
+    def get_future(self) -> "Future[Any]":
+        return self.work.get_future()
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
 
 
 #: What every blocking call returns. None would crash a caller in C++.
-DONE = _Done(finished("a blocking call", []))
+DONE = _Done()
 
 
 def all_of(name: str, works: Sequence[Work]) -> Work:
