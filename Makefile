@@ -12,22 +12,60 @@ PACKAGE := $(VENV)/.package-installed
 # With the folders, whose times change when a file is removed.
 NATIVE := CMakeLists.txt $(shell find backends/commbackend_shm/csrc 2>/dev/null)
 
-.PHONY: help install demo test lint compare
+PYTEST := $(BIN)/python -m pytest
+# Environments with another torch or an MPI. They are large, so they outlive a checkout.
+ENVIRONMENTS ?= $(HOME)/.cache/commbackend-envs
+TORCH ?= 2.14.1
+FAULTS ?= 1000
+# What proves the core and the bridge on an older torch, in under a minute.
+CORE_TESTS := tests/test_values.py tests/test_bridge_calls.py tests/test_shared_world.py
+
+.PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
+	test-xla test-ipex test-torch test-slow test-packaging
 
 help:
-	@echo "make demo      time shm beside Gloo"
-	@echo "make test      run the tests"
-	@echo "make lint      check formatting, style and types"
-	@echo "make compare   time shm beside Gloo, DeepSpeed and three MPIs"
-	@echo "make install   only set up $(VENV)"
+	@echo "make demo            time shm beside Gloo, then train with DDP"
+	@echo "make test            run the tests"
+	@echo "make lint            check formatting, style and types"
+	@echo "make compare         time shm beside Gloo, DeepSpeed and three MPIs"
+	@echo "make install         only set up $(VENV)"
+	@echo "docs/development.md lists the other test targets."
 
 install: $(PACKAGE)
 
 demo: $(PACKAGE)
 	$(BIN)/commbackend bench shm gloo $(ARGS)
+	$(BIN)/python examples/ddp_training.py
 
 test: $(PACKAGE)
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-upstream test-hosts test-slow: test-%: $(PACKAGE)
+	$(PYTEST) -m $* $(ARGS)
+
+test-mpi: $(PACKAGE)
+	VENV=$(abspath $(VENV)) tests/environments/mpi.sh .venv-mpi
+	$(PYTEST) -m mpi tests/test_mpi.py $(ARGS)
+
+test-xla test-ipex: test-%:
+	tests/environments/$*.sh $(ENVIRONMENTS)/$*
+	$(ENVIRONMENTS)/$*/bin/pytest -m $* tests/$* $(ARGS)
+	$(ENVIRONMENTS)/$*/bin/pytest $(CORE_TESTS) $(ARGS)
+
+test-torch:
+	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
+	$(ENVIRONMENTS)/torch-$(TORCH)/bin/pytest $(ARGS)
+
+test-native: $(TOOLS)
+	for variant in thread address aarch64; do \
+		PATH="$(abspath $(BIN)):$$PATH" tests/native/run.sh $$variant build/native || exit; \
+	done
+
+test-packaging: $(TOOLS)
+	tests/environments/packaging.sh $(abspath $(BIN))/python
+
+chaos: $(PACKAGE)
+	$(BIN)/python tests/chaos.py $(FAULTS)
 
 lint: $(PACKAGE)
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ import signal
 import struct
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,6 +34,7 @@ class Plan:
     size: int
     victim: int
     fault: str
+    after_calls: int
     delay: float
     pauses_first: bool  # a stop that ends in time, and must go unnoticed
     options: str
@@ -42,8 +44,17 @@ class Plan:
         rng = random.Random(seed)
         size = rng.randint(2, 4)
         fault = ["kill", "interrupt", "kill", "stop", "interrupt", "kill"][seed % 6]
-        delay, pause = rng.uniform(0.03, 0.12), rng.random() < 0.3
-        return cls(seed, size, rng.randrange(size), fault, delay, pause, rng.choice(OPTIONS))
+        calls, delay, pause = rng.randint(2, 60), rng.uniform(1e-5, 3e-3), rng.random() < 0.3
+        return cls(seed, size, rng.randrange(size), fault, calls, delay, pause, rng.choice(OPTIONS))
+
+    def strike(self, call_number):
+        """On the victim's main thread, before each call."""
+        if call_number == self.after_calls // 2 and self.pauses_first:
+            signal_after(signal.SIGSTOP, self.delay)
+            signal_after(signal.SIGCONT, self.delay + 0.02)
+        if call_number == self.after_calls:
+            time.sleep(0.03 * self.pauses_first)  # so that the pause's end cannot undo a stop
+            signal_after(SIGNALS[self.fault], self.delay)
 
 
 def signal_after(number, seconds):
@@ -90,11 +101,12 @@ def start_call(group, scratch, rng):
     return group.irecv(own, group_src=(rank - 1) % size, tag=salt), own, inputs[rank - 1]
 
 
-def call_until_failure(groups, seed):
+def call_until_failure(groups, seed, before_call):
     """Returns the number of right results, and the error that ended them."""
     rng, pending, right = random.Random(seed), collections.deque(), 0
     try:
         for number in itertools.count():
+            before_call(number)
             group, scratch = rng.choice(groups)
             if group.rank >= 0:
                 pending.append(start_call(group, scratch, random.Random(seed * 10**6 + number)))
@@ -121,9 +133,9 @@ def run_rank(plan):
 
     mine, other, endings = groups_for_a_thread(), groups_for_a_thread(), []
 
-    def work(groups, seed):
+    def work(groups, seed, before_call=lambda number: None):
         try:
-            endings.append(call_until_failure(groups, seed))
+            endings.append(call_until_failure(groups, seed, before_call))
         finally:
             for group, _ in groups:  # a peer may be waiting for this rank in another group
                 group.abort()
@@ -134,11 +146,9 @@ def run_rank(plan):
     try:
         if world.rank == plan.victim:
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            if plan.pauses_first:
-                signal_after(signal.SIGCONT, 0.025)
-                signal_after(signal.SIGSTOP, 0.001)
-            signal_after(SIGNALS[plan.fault], plan.delay)
-        work(mine, 2 * plan.seed + 1)
+            work(mine, 2 * plan.seed + 1, plan.strike)
+        else:
+            work(mine, 2 * plan.seed + 1)
     except KeyboardInterrupt:
         cb.abort()
     thread.join()
