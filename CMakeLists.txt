@@ -1,6 +1,10 @@
 cmake_minimum_required(VERSION 3.18)
 project(commbackend LANGUAGES NONE)
 
+# Copied even by an editable install. torch fails to import wherever the entry point is visible and
+# its module is not, as in an environment that borrows this one's site-packages.
+install(DIRECTORY backends/commbackend_hook DESTINATION . PATTERN __pycache__ EXCLUDE)
+
 # Elsewhere the package installs without the extension, and `shm` reports itself unavailable.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   enable_language(CXX)

@@ -10,7 +10,7 @@ PIP := $(BIN)/python -m pip
 TOOLS := $(VENV)/.tools-installed
 PACKAGE := $(VENV)/.package-installed
 # With the folders, whose times change when a file is removed.
-NATIVE := CMakeLists.txt $(shell find backends/commbackend_shm/csrc 2>/dev/null)
+BUILT := CMakeLists.txt $(shell find backends/commbackend_shm/csrc) $(wildcard backends/commbackend_hook/*.py)
 
 PYTEST := $(BIN)/python -m pytest
 # Environments with another torch or an MPI. They are large, so they outlive a checkout.
@@ -85,6 +85,6 @@ $(TOOLS): requirements-dev.txt
 	$(PIP) install -r requirements-dev.txt
 	touch $@
 
-$(PACKAGE): $(TOOLS) pyproject.toml $(NATIVE)
+$(PACKAGE): $(TOOLS) pyproject.toml $(BUILT)
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) install --no-build-isolation --editable .
 	touch $@

@@ -47,7 +47,7 @@ class ShmBackend(Backend):
                 f"shm serves up to {_core.MAX_RANKS} ranks, not {self.size}"
             )
         settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
-        tuning = _core.Tuning(**settings)
+        tuning = _core.Tuning(route=_core.Route[settings.pop("route")], **settings)
 
         memory = share_memory(self, self.share, tuning.region_bytes(self.size))
         self._native = _core.Group(

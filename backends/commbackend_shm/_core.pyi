@@ -1,3 +1,4 @@
+import enum
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,11 @@ def create_memory_file(size: int, /) -> int: ...
 def enter_worker() -> None: ...
 def simd_levels() -> list[str]: ...
 
+class Route(enum.Enum):
+    auto = 0
+    cache = 1
+    memory = 2
+
 class Tuning:
     def __init__(
         self,
@@ -25,6 +31,7 @@ class Tuning:
         stream: int,
         threads: int,
         simd: str,
+        route: Route,
     ) -> None: ...
     def region_bytes(self, size: int, /) -> int: ...
 

@@ -12,6 +12,7 @@ from commbackend.plugin import one_of, parse_count, parse_size
 KIB, MIB = 1 << 10, 1 << 20
 _LINE = 64
 _MOST_DEFAULT_THREADS = 4
+_LEAST_BYTES = {"buffer": 0, "chunk": _LINE, "one_shot": 0, "stream": 0, "lane": _LINE}
 
 OPTION_PARSERS: Mapping[str, Any] = {
     "buffer": parse_size,
@@ -21,6 +22,7 @@ OPTION_PARSERS: Mapping[str, Any] = {
     "lane": parse_size,
     "threads": parse_count,
     "simd": one_of("baseline", "avx2", "avx512"),
+    "route": one_of("auto", "cache", "memory"),
 }
 
 
@@ -59,15 +61,16 @@ def agree(
         "lane": options.get("lane", MIB),
         "threads": threads,
         "simd": options.get("simd", simd_levels[-1]),
+        "route": options.get("route", "auto"),
     }
     smallest = 2 * threads * group.size * _LINE
     if threads > max_threads:
         raise ConfigError(f"shm option 'threads' can be at most {max_threads}, not {threads}")
     if staging < smallest:
         raise ConfigError(f"shm option 'buffer' must be at least {smallest} bytes for this group")
-    for name, value in options.items():
-        if name != "simd" and not (_LINE if name in ("chunk", "lane") else 0) <= value < 1 << 48:
-            raise ConfigError(f"shm option {name!r} must be from {_LINE} bytes to 256 TiB")
+    for name, least in _LEAST_BYTES.items():
+        if not least <= options.get(name, least) < 1 << 48:
+            raise ConfigError(f"shm option {name!r} must be from {least} bytes to 256 TiB")
     if tuning["simd"] not in simd_levels:
         raise ConfigError(f"this CPU lacks {tuning['simd']}; it has {', '.join(simd_levels)}")
     return tuning, crowded

@@ -18,11 +18,11 @@ void Group::spread(Span offer, size_t longest, Span shared, bool past_cache, Out
       const size_t width = std::min(chunk_bytes_, end - at);
       const Span part = offer.clip(at, width);
       channel.next_turn();
-      lane.copier.add(channel.outbox(rank_, width), part.data, part.size);
+      lane.stage(channel.outbox(rank_, width), part);
       // In the first turn nothing is written before the ranks' calls are known to agree.
       const bool early = !channel.announcing();
       if (early) take(lane, rank_, at, width, part.data);
-      lane.meet();
+      lane.meet(width);
       if (!early) take(lane, rank_, at, width, part.data);
       for (int step = 1; step < size_; ++step) {
         take(lane, peer_at(step), at, width, channel.outbox(peer_at(step), width));

@@ -31,7 +31,8 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
   const bool keeps_result = root == kEveryRank || root == rank_;
 
   if (data.size <= config_.tuning.one_shot_bytes) {
-    auto& [channel, copier, inputs] = lanes_[0];
+    Channel& channel = lanes_[0].channel;
+    std::vector<const byte*>& inputs = lanes_[0].inputs;
     channel.next_turn();
     if (root != rank_) copy_now(channel.outbox(rank_, data.size), data.data, data.size);
     channel.publish();
@@ -57,9 +58,9 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       channel.next_turn();
       for (int step = 1; step < size_; ++step) {
         const int owner = peer_at(step);
-        lane.copier.add(staged(rank_, owner), slice(owner).data, slice(owner).size);
+        lane.stage(staged(rank_, owner), slice(owner));
       }
-      lane.meet();
+      lane.meet(width);
 
       const Span own = slice(rank_);
       for (int rank = 0; rank < size_; ++rank) inputs[rank] = staged(rank, rank_);
@@ -67,7 +68,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       byte* const for_peers = root == rank_ ? nullptr : result(rank_);
       reduce(keeps_result ? own.data : for_peers, keeps_result ? for_peers : nullptr, inputs.data(),
              size_, own.size);
-      lane.meet();
+      channel.meet();
 
       for (int step = 1; keeps_result && step < size_; ++step) {
         const int owner = peer_at(step);

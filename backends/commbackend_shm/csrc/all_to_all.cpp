@@ -31,9 +31,9 @@ void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle
     lane.channel.next_turn();
     for (int step = 1; step < size_; ++step) {
       const Span part = inputs[peer_at(step)].clip(at, width);
-      lane.copier.add(slice(lane, rank_, peer_at(step), width), part.data, part.size);
+      lane.stage(slice(lane, rank_, peer_at(step), width), part);
     }
-    lane.meet();
+    lane.meet(width);
   };
   const auto take = [&](Lane& lane, int rank, size_t at, size_t width, const byte* source) {
     const Span part = output(rank).clip(at, width);

@@ -497,9 +497,14 @@ NB_MODULE(_core, module) {
     return names;
   });
 
+  nb::enum_<Route>(module, "Route")
+      .value("auto", Route::kAuto)
+      .value("cache", Route::kCache)
+      .value("memory", Route::kMemory);
+
   nb::class_<Tuning>(module, "Tuning")
-      .def(nb::init<size_t, size_t, size_t, size_t, size_t, int, std::string>(), "buffer"_a,
-           "chunk"_a, "one_shot"_a, "lane"_a, "stream"_a, "threads"_a, "simd"_a)
+      .def(nb::init<size_t, size_t, size_t, size_t, size_t, int, std::string, Route>(), "buffer"_a,
+           "chunk"_a, "one_shot"_a, "lane"_a, "stream"_a, "threads"_a, "simd"_a, "route"_a)
       .def("region_bytes",
            [](const Tuning& tuning, int size) { return Layout(size, tuning).region_bytes(); });
 

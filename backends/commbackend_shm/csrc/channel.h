@@ -8,6 +8,7 @@
 // One thread uses a channel at a time.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "roster.h"
@@ -48,6 +49,12 @@ class Channel {
   }
   // A rank's header, during the turn that announced it.
   Header header(int rank) const { return slot(rank).header; }
+
+  void light_beacon() { peers_[rank_].control->beacon.store(turn_, std::memory_order_relaxed); }
+  // A different peer's in each turn.
+  const Word& some_beacon() const {
+    return peers_[(rank_ + 1 + turn_ % std::max(size_ - 1, 1)) % size_].control->beacon;
+  }
 
   // The two halves of a round. Local work fits between them.
   void publish() {

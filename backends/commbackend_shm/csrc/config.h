@@ -11,6 +11,9 @@ namespace shm {
 inline constexpr int kMaxRanks = 1024;
 inline constexpr int kMaxLanes = 16;
 
+// How staged data reaches a peer: see route.h.
+enum class Route { kAuto, kCache, kMemory };
+
 // Every member of a group must have the same tuning: it decides the layout and the protocol.
 struct Tuning {
   size_t buffer_bytes = 1 << 20;  // each of a lane's two staging buffers
@@ -21,6 +24,7 @@ struct Tuning {
   size_t stream_bytes = 8 << 20;     // outputs from this size on bypass the cache
   int lanes = 1;
   std::string simd = "baseline";
+  Route route = Route::kAuto;
 };
 
 struct Config {

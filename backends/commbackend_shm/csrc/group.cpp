@@ -51,7 +51,7 @@ Group::Group(std::shared_ptr<Mapping> memory, Config config)
       peer_memory_(size_) {
   for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
     lanes_.push_back({Channel(segment_, roster_, config_, lane), Copier(kernels_),
-                      std::vector<const byte*>(size_)});
+                      RouteFinder(config_.tuning.route), std::vector<const byte*>(size_)});
   }
 }
 

@@ -13,6 +13,7 @@
 #include "copier.h"
 #include "lanes.h"
 #include "mailbox.h"
+#include "route.h"
 
 namespace shm {
 
@@ -76,13 +77,20 @@ class Group {
   struct Lane {
     Channel channel;
     Copier copier;
+    RouteFinder route;
     std::vector<const byte*> inputs;  // a reducer's
 
+    void stage(byte* outbox, Span data) {
+      copier.add(outbox, data.data, data.size, route.via_memory(data.size));
+    }
     // The flag says that this rank has both filled its buffer and finished with its peers' last
     // ones.
-    void meet() {
+    // `width` is the size of the turn's parts.
+    void meet(size_t width) {
       copier.flush();
+      if (route.wants_sample(width)) channel.light_beacon();
       channel.meet();
+      if (route.wants_sample(width)) route.sample(channel.some_beacon());
     }
   };
 

@@ -32,6 +32,7 @@ static_assert(offsetof(Slot, payload) + kInlineBytes == kLineBytes);
 struct LaneControl {
   Slot slots[2];
   alignas(kApart) Word sleepers;  // peers that sleep on one of the flags
+  alignas(kApart) Word beacon;    // written only so that the peers can time reading it
 };
 
 struct FailureRecord {

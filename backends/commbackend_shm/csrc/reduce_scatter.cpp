@@ -22,10 +22,10 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
       for (int step = 1; step < size_; ++step) {
         const int peer = peer_at(step);
         const Span part = inputs[peer].clip(at, width);
-        lane.copier.add(slice(rank_, peer), part.data, part.size);
+        lane.stage(slice(rank_, peer), part);
         lane.inputs[peer] = slice(peer, rank_);
       }
-      lane.meet();
+      lane.meet(width);
       const Span own = output.clip(at, width);
       lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
       reduce(own.data, nullptr, lane.inputs.data(), size_, own.size);
