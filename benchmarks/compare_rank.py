@@ -22,7 +22,7 @@ Calls = dict[str, tuple[Callable[..., object], tuple[Any, ...]]]
 
 class Mpi:
     def __init__(self) -> None:
-        from mpi4py import MPI  # type: ignore[import-not-found]
+        from mpi4py import MPI
 
         self.mpi, self.world = MPI, MPI.COMM_WORLD
         self.rank, self.size, self.barrier = self.world.rank, self.world.size, self.world.Barrier

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Hashable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from ._dense import (
 )
 from ._lowering import plan_reduction
 
+if TYPE_CHECKING:
+    from ._observers import Watch
+
 Tensors = Sequence[Tensor]
 
 
@@ -32,6 +35,8 @@ class Call(abc.ABC):
     root: int | None = None  # or the peer of a transfer; relative to the group
     off = False
     internal = False  # the framework's own exchange: never off, never queued
+    may_fuse = True
+    watch: "Watch | None" = None  # the observers that follow it
 
     def __init__(self, checks: Checks, outputs: Tensors, inputs: Tensors) -> None:
         self.name, self.outputs, self.inputs = checks.name, outputs, inputs
@@ -103,7 +108,7 @@ class Fusable(Call):
     coalesced = False
 
     def fusion_key(self) -> Hashable:
-        if self.off or not self.tensors:
+        if self.off or not self.may_fuse or not self.tensors:
             return None
         return type(self), self.op, self.root, self.engine
 

@@ -14,7 +14,7 @@ from ._backend import Backend
 from ._calls import Barrier, Call
 from ._checks import Checks
 from ._group import Group
-from ._observers import Observer, attach, detach, group_or_widest, observers_of
+from ._observers import Observer, attach, detach, group_or_widest
 from ._primitives import NO_SHORTCUTS, Shortcuts
 from ._switches import FAMILIES, shortcuts_of
 
@@ -155,7 +155,7 @@ class _OffTimer(Observer):
     def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
         timed = {name: self._timed(getattr(group, name)) for name in shortcuts_of(self._off)}
         dispatcher = group._dispatcher
-        if observers_of(dispatcher.session) == (self,):  # any other must see each call
+        if dispatcher.session.observers == (self,):  # any other must see each call
             # Even timing a call costs as much as a shortcut, and these have nothing to write.
             for name in timed.keys() & {"all_reduce", "broadcast"}:
                 if getattr(dispatcher.plugin_shortcuts, name) != getattr(NO_SHORTCUTS, name):

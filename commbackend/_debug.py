@@ -51,7 +51,7 @@ class DebugChecks(Observer):
             # Hosts can keep the same program in different folders.
             signature.facts["call site"] = os.path.basename(signature.site)
         # How a block fuses depends on all its calls, which the ranks have yet to compare.
-        call.__dict__["fusion_key"] = lambda: None
+        call.may_fuse = False
         return True
 
     def begin(self, group: Group, call: Call) -> None:

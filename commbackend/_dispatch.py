@@ -15,7 +15,7 @@ from ._calls import Call
 from ._checks import Checks
 from ._diagnosis import Inquiry
 from ._errors import CommError, MismatchError, PeerError, UnsupportedError
-from ._observers import Observer, follow, observers_of, watch_of
+from ._observers import Observer, follow
 from ._primitives import NO_SHORTCUTS, Transfer
 from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
 from ._session import Session
@@ -64,7 +64,7 @@ class Dispatcher:
             closed = {name: getattr(NO_SHORTCUTS, name) for name in shortcuts_of(self._off)}
             shortcuts = dataclasses.replace(self.plugin_shortcuts, **closed)
             if not self.closed:
-                self._observers = (*observers_of(self.session), *self.own_observers)
+                self._observers = (*self.session.observers, *self.own_observers)
                 for observer in self._observers:
                     shortcuts = observer.shortcuts(self.group, shortcuts)
             self._idle_shortcuts = shortcuts
@@ -108,7 +108,7 @@ class Dispatcher:
     def execute(self, call: Call) -> None:
         """Runs a collective whose turn has come."""
         self._collectives += 1
-        if watch := watch_of(call):
+        if watch := call.watch:
             with watch:
                 self.guard(call, lambda: watch.begin(call))
                 self._run(call)
@@ -176,7 +176,7 @@ class Dispatcher:
                 job.wait()
 
     def start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
-        watched = {call: watch for call in calls if (watch := watch_of(call))}
+        watched = {call: watch for call in calls if (watch := call.watch)}
         try:
             for call, watch in watched.items():
                 self.guard(call, functools.partial(watch.begin, call))
@@ -226,7 +226,7 @@ class Dispatcher:
 
         # One that ended before the group failed is still good.
         ended = work.transfer.poll() is True and not self.closed
-        with watch_of(work.call) or contextlib.nullcontext():
+        with work.call.watch or contextlib.nullcontext():
             self.guard(work.call, finish, even_if_failed=ended)
         self._transfers.discard(work)
 

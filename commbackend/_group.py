@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, final
 
 import torch
@@ -53,6 +53,8 @@ class Group(Primitives, Switchable):
     parent: "Backend | None"
 
     _dispatcher: Dispatcher
+    #: Stands in for `_destroy` on a world that torch.distributed may be using too.
+    _on_destroy: Callable[[], None] | None = None
 
     @final
     def __init__(
@@ -123,6 +125,12 @@ class Group(Primitives, Switchable):
 
         Destroying the default world destroys every group.
         """
+        if self._on_destroy:
+            self._on_destroy()
+        else:
+            self._destroy()
+
+    def _destroy(self) -> None:
         session = self._dispatcher.session
         if session.world is self:
             session.world, session.shortcuts = None, NO_SHORTCUTS

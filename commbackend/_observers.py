@@ -1,6 +1,5 @@
 """The one seam through which the recorder, hooks and debug checks see a group's calls."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -68,30 +67,17 @@ class Watch:
 def follow(group: "Group", call: Call, observers: Sequence[Observer], deferred: bool) -> None:
     """Settled as the call is made, so that ranks agree on it however far their queues lag."""
     if willing := [observer for observer in observers if observer.admit(group, call, deferred)]:
-        call.__dict__["watch"] = Watch(group, willing)
-
-
-def watch_of(call: Call) -> Watch | None:
-    return call.__dict__.get("watch")
-
-
-# An inner group has a session of its own, so its calls are not seen a second time.
-_by_session: "weakref.WeakKeyDictionary[Session, tuple[Observer, ...]]"
-_by_session = weakref.WeakKeyDictionary()
-
-
-def observers_of(session: Session) -> tuple[Observer, ...]:
-    return _by_session.get(session, ())
+        call.watch = Watch(group, willing)
 
 
 def attach(session: Session, observer: Observer) -> None:
     """Shows it the calls of all the session's groups, present and future."""
-    _by_session[session] = (*observers_of(session), observer)
+    session.observers = (*session.observers, observer)
     session.refresh()
 
 
 def detach(session: Session, observer: Observer) -> None:
-    _by_session[session] = tuple(other for other in observers_of(session) if other is not observer)
+    session.observers = tuple(other for other in session.observers if other is not observer)
     session.refresh()
 
 

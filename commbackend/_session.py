@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._backend import Backend
     from ._coalescing import Queue
     from ._group import Group
+    from ._observers import Observer
 
 
 class Session:
@@ -25,6 +26,8 @@ class Session:
         #: The world's, where the module functions reach them without another call.
         self.shortcuts = NO_SHORTCUTS
         self.groups: list[Group] = []
+        #: An inner group has a session of its own, so they do not see its calls a second time.
+        self.observers: tuple[Observer, ...] = ()
         self.warned: set[str] = set()
         self.switches = Switches(self.refresh, self.warned)
         self.off_by_environment: frozenset[str] = frozenset()

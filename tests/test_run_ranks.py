@@ -1,5 +1,6 @@
 """`run_ranks` gives results or the first cause, and leaves no process behind."""
 
+import importlib
 import os
 import signal
 import subprocess
@@ -182,3 +183,8 @@ def test_ranks_end_when_a_script_is_interrupted_or_killed():
         finally:
             script.kill()
     assert poll(lambda: not any(map(is_alive, pids)), 5)
+
+
+def test_a_function_can_refer_to_torchs_config_modules():
+    config = importlib.import_module("torch.distributed.config")
+    assert run_ranks(lambda: config.__name__, 1) == ["torch.distributed.config"]

@@ -1,7 +1,9 @@
 """Our API and torch.distributed in one program: who makes the world, and who ends it."""
 
 import os
+import subprocess
 import sys
+import sysconfig
 
 import pytest
 import torch
@@ -144,3 +146,9 @@ def test_device_mesh(values):
         return total(cb, group=mesh["dp"]), total(dist, group=mesh.get_group("tp"))
 
     assert values(use, size=4) == [(4, 3), (6, 3), (4, 7), (6, 7)]
+
+
+def test_torch_imports_where_only_site_packages_is_borrowed():
+    """Without its .pth files, an editable install shows torch our entry point but not our tree."""
+    code = "import sys; sys.path.append(sys.argv[1]); import commbackend_hook"
+    subprocess.run([sys.executable, "-IS", "-c", code, sysconfig.get_path("purelib")], check=True)

@@ -40,6 +40,7 @@ def test_the_bits_depend_on_no_option_and_no_tier(ranks, dtype):
             "one_shot=256KiB,buffer=1MiB",
             "chunk=192,one_shot=0,stream=0",
             "simd=baseline",
+            "route=memory",
             "threads=3,lane=1KiB",
             f"threads={2 + world.rank},lane=1KiB",
         ):
@@ -210,3 +211,14 @@ def test_another_user_cannot_attach_even_with_the_token(processes, taker_checks)
 
     with open(__file__) as file, _handover.offering([file.fileno()]) as ticket:
         assert processes(stranger, 1, ticket)[0].value == "refused"
+
+
+def test_the_shortcut_takes_plain_tensors_and_declines_lazy_flags(ranks):
+    def rank(world):
+        plain, pair = torch.ones(2), torch.ones(2, dtype=torch.complex64)
+        negated = torch._neg_view(plain)
+        tensors = [plain, torch.nn.Parameter(plain), pair, negated, torch.nn.Parameter(negated)]
+        tensors += [pair.conj(), pair[:1].conj().imag, torch.ones(4)[::2]]
+        return [world.shortcuts().all_reduce(tensor, cb.ReduceOp.SUM) for tensor in tensors]
+
+    assert ranks(rank, 1, "shm") == [[True] * 3 + [False] * 5]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import commbackend as cb
 
@@ -42,6 +43,23 @@ def test_a_shrunk_world_is_numbered_afresh(processes, backend, victim):
     survivors = [r for r in range(3) if r != victim]
     outcomes = processes(rank, 3, wait_for=survivors)
     assert [outcomes[r].value for r in survivors] == [(r, survivors, survivors) for r in range(2)]
+
+
+@pytest.mark.parametrize("ours", [True, False], ids=["our init", "torch's init"])
+def test_torch_distributed_follows_the_shrunk_world(processes, ours):
+    def rank():
+        cb.init() if ours else dist.init_process_group("commbackend")
+        if dist.get_rank() == 1:
+            die()
+        with pytest.raises(cb.PeerError):
+            dist.barrier()
+        cb.shrink()
+        total = torch.ones(1)
+        dist.all_reduce(total)
+        return dist.get_rank(), dist.get_world_size(), total.item()
+
+    outcomes = processes(rank, 3, wait_for=[0, 2])
+    assert [outcomes[r].value for r in (0, 2)] == [(0, 2, 2), (1, 2, 2)]
 
 
 def test_a_subgroup_keeps_its_global_ranks_through_two_deaths(processes):

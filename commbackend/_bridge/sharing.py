@@ -37,7 +37,7 @@ class DefaultGroup(BridgeGroup):
     def shutdown(self) -> None:
         self.undo_patch()
         if len(self.holders) < 2:
-            Backend.destroy_process_group(self.backend)
+            self.backend._destroy()
 
 
 def default_group() -> DefaultGroup | None:
@@ -75,7 +75,7 @@ def start_torch(world: Backend) -> None:
 
 def end_with_torch(world: Backend) -> None:
     """Makes the world's `destroy_process_group` take account of torch.distributed."""
-    world.destroy_process_group = functools.partial(_destroy, world)  # type: ignore[method-assign]
+    world._on_destroy = functools.partial(_destroy, world)
 
 
 def join(group: DefaultGroup) -> Backend:
@@ -91,7 +91,7 @@ def _destroy(world: Backend) -> None:
     session, default = world._dispatcher.session, default_group()
     shared = default if default and default.backend is world else None
     if session.world is not world:
-        Backend.destroy_process_group(world)
+        world._destroy()
     elif shared and len(shared.holders) < 2:
         dist.destroy_process_group()
     else:
@@ -101,7 +101,7 @@ def _destroy(world: Backend) -> None:
         torchs = [group.backend for group in c10d._world.pg_map if isinstance(group, BridgeGroup)]
         for group in reversed(session.groups[:]):
             if group not in torchs:
-                Backend.destroy_process_group(group)
+                group._destroy()
 
 
 def _admit_torch_init(group: DefaultGroup) -> None:

@@ -15,7 +15,7 @@ from torch.distributed import PrefixStore
 
 from .._calls import Call
 from .._group import Group
-from .._observers import Observer, attach, detach, observers_of
+from .._observers import Observer, attach, detach
 from .._primitives import Shortcuts
 from .._store import attempt, poll
 from ._entries import Entry
@@ -33,7 +33,7 @@ _CHUNK_BYTES = 4 << 20  # torch's TCP store refuses values over 8 MiB
 def trace_job(group: Group, path: Path) -> None:
     """Records until `group` ends, unless an earlier group of this rank sees to that already."""
     session = group._dispatcher.session
-    if not any(isinstance(observer, _JobTrace) for observer in observers_of(session)):
+    if not any(isinstance(observer, _JobTrace) for observer in session.observers):
         recorder_of(session).start(session)
         attach(session, _JobTrace(group, path))
 

@@ -1,5 +1,6 @@
 """What passes between a caller and its ranks: the job, the caller's context, and the outcomes."""
 
+import importlib
 import importlib.util
 import io
 import os
@@ -9,16 +10,26 @@ import sys
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        # cloudpickle sends modules by name, but not those of a subclass, such as torch's configs.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType:
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
+
+
 def serialize(value: Any) -> bytes:
     """Plain pickle refuses lambdas, and cannot load tensors of the newer dtypes."""
     buffer = io.BytesIO()
-    torch.save(value, buffer, pickle_module=cloudpickle, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    pickling = SimpleNamespace(__name__="cloudpickle", Pickler=_Pickler)
+    torch.save(value, buffer, pickle_module=pickling, pickle_protocol=pickle.HIGHEST_PROTOCOL)
     return buffer.getvalue()
 
 

@@ -165,6 +165,12 @@ TEST(large_chunks_are_copied_side_by_side_and_past_the_cache) {
     run_programs(size, {32 << 10, 8 << 10, 1024, 1 << 20, 64 << 10, 1, ""}, false, 20'000, 60);
 }
 
+TEST(staging_can_go_by_way_of_main_memory) {
+  for (const Route route : {Route::kMemory, Route::kAuto}) {
+    run_programs(2, {.chunk_bytes = 32 << 10, .route = route}, false, 40'000, 40);
+  }
+}
+
 TEST(lanes_share_a_message) {
   for (int size = 1; size <= 3; ++size) run_programs(size, tiny(3), false, 700, 100);
 }

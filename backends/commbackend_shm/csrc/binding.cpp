@@ -7,6 +7,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <bit>
 #include <cstring>
 #include <optional>
 
@@ -65,6 +66,46 @@ std::optional<DType> dtype_of(const Tensor& tensor) {
 
 }  // namespace dlpack
 
+// Asking a tensor `is_neg()` gives up the GIL, and costs a fifth of a small all-reduce. So the bit
+// behind it is read where it lies. Nothing about torch's layout is assumed: the place is found by
+// flipping the flag of a sample tensor, and if that shows no single bit, the tensor is asked.
+struct NegativeBit {
+  size_t pointer_word, flags_word;  // in the Python object, and in the C++ object that it points to
+  uint64_t mask;
+
+  static uint64_t word(const void* object, size_t index) {
+    uint64_t value;
+    std::memcpy(&value, static_cast<const byte*>(object) + index * sizeof(value), sizeof(value));
+    return value;
+  }
+
+  uint64_t flags(nb::handle tensor) const {
+    return word(reinterpret_cast<const void*>(word(tensor.ptr(), pointer_word)), flags_word);
+  }
+
+  static std::optional<NegativeBit> find(nb::handle torch) {
+    constexpr size_t kMostWords = 32;
+    const nb::object sample = torch.attr("empty")(1, nb::arg("device") = "cpu");
+    const nb::object set_neg = nb::getattr(torch.attr("_C"), "_set_neg", nb::none());
+    const size_t words = Py_TYPE(sample.ptr())->tp_basicsize / sizeof(uint64_t);
+    const auto address = nb::cast<uint64_t>(sample.attr("_cdata"));
+    NegativeBit bit{};
+    while (bit.pointer_word < words && word(sample.ptr(), bit.pointer_word) != address) {
+      ++bit.pointer_word;
+    }
+    if (bit.pointer_word == words || set_neg.is_none()) return {};
+    for (; bit.flags_word < kMostWords; ++bit.flags_word) {
+      set_neg(sample, true);
+      const uint64_t on = bit.flags(sample);
+      set_neg(sample, false);
+      if (!(bit.mask = on ^ bit.flags(sample))) continue;
+      if (std::has_single_bit(bit.mask) && (on & bit.mask)) return bit;
+      break;
+    }
+    return {};
+  }
+};
+
 // Looked up once, and kept for the life of the process.
 struct Known {
   PyObject *tensor_type, *parameter_type, *is_neg, *is_conj;
@@ -72,6 +113,7 @@ struct Known {
   PyObject* reduce_ops[2 * kReduceOpCount];  // ours, then torch's
   PyObject* errors[4];                       // by Failure::Kind
   const dlpack::ExchangeApi* exchange;       // null on a torch that lacks it
+  std::optional<NegativeBit> negative_bit;
 } known;
 
 void look_up_known() {
@@ -83,6 +125,7 @@ void look_up_known() {
   known.parameter_type = keep(torch.attr("nn").attr("Parameter"));
   known.is_neg = keep(tensor.attr("is_neg"));
   known.is_conj = keep(tensor.attr("is_conj"));
+  known.negative_bit = NegativeBit::find(torch);
   for (size_t code = 0; code < kDTypeCount; ++code) {
     known.dtypes[code] = keep(torch.attr(kDTypes[code].name));
   }
@@ -169,8 +212,9 @@ std::optional<Dense> read(nb::handle tensor, bool shape_matters = false) {
   if (type != known.tensor_type && type != known.parameter_type) return {};
   const std::optional<Dense> dense =
       known.exchange ? read_by_exchange(tensor) : read_by_attributes(tensor, shape_matters);
-  if (!dense || (dense->span.size && !dense->span.data) || !says_no(known.is_neg, tensor))
-    return {};
+  if (!dense || (dense->span.size && !dense->span.data)) return {};
+  const auto& bit = known.negative_bit;
+  if (bit ? bit->flags(tensor) & bit->mask : !says_no(known.is_neg, tensor)) return {};
   const bool complex = dense->dtype >= DType::kComplex64;
   return !complex || says_no(known.is_conj, tensor) ? dense : std::nullopt;
 }

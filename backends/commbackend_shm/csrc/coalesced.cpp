@@ -1,4 +1,6 @@
-// Many tensors as one call. Small neighbours are packed into a bucket that stays in cache.
+// Many tensors as one call. Small neighbours are packed together, in buckets that stay in cache.
+#include <utility>
+
 #include "group.h"
 
 namespace shm {
@@ -16,21 +18,44 @@ void Group::all_reduce_coalesced(std::span<const Span> tensors, DType dtype, Red
   }
   const Scope scope(*this, header, host);
 
+  // A pair moves no more bytes in one shot than in two, so it packs straight into its buffers.
+  const bool one_shot = size_ == 2;
+  const size_t capacity = one_shot ? chunk_bytes_ : kBucketBytes;
+  Channel& channel = lanes_[0].channel;
   while (!tensors.empty()) {
-    size_t packed = 0, filled = 0;
+    size_t count = 0, bytes = 0;
     for (const Span& tensor : tensors) {
-      if (tensor.size > kLargestPackedBytes || filled + tensor.size > kBucketBytes) break;
-      copy_now(bucket_.get() + filled, tensor.data, tensor.size);
-      filled += tensor.size;
-      ++packed;
+      if (tensor.size > kLargestPackedBytes || bytes + tensor.size > capacity) break;
+      bytes += tensor.size;
+      ++count;
     }
-    reduce_whole(packed ? Span{bucket_.get(), filled} : tensors[0], reduce, kEveryRank);
-    const byte* result = bucket_.get();
-    for (const Span& tensor : tensors.first(packed)) {
-      copy_now(tensor.data, result, tensor.size);
-      result += tensor.size;
+    const auto each_packed = [&](auto action) {
+      size_t at = 0;
+      for (const Span& tensor : tensors.first(count))
+        action(tensor, std::exchange(at, at + tensor.size));
+    };
+
+    if (count == 0) {
+      reduce_whole(tensors[0], reduce, kEveryRank);
+    } else if (one_shot) {
+      channel.next_turn();
+      each_packed([&](Span tensor, size_t at) {
+        copy_now(channel.buffer(rank_) + at, tensor.data, tensor.size);
+      });
+      channel.meet();
+      each_packed([&](Span tensor, size_t at) {
+        const byte* inputs[] = {tensor.data, tensor.data};
+        inputs[1 - rank_] = channel.buffer(1 - rank_) + at;
+        reduce(tensor.data, nullptr, inputs, 2, tensor.size);
+      });
+    } else {
+      each_packed(
+          [&](Span tensor, size_t at) { copy_now(bucket_.get() + at, tensor.data, tensor.size); });
+      reduce_whole({bucket_.get(), bytes}, reduce, kEveryRank);
+      each_packed(
+          [&](Span tensor, size_t at) { copy_now(tensor.data, bucket_.get() + at, tensor.size); });
     }
-    tensors = tensors.subspan(std::max<size_t>(packed, 1));
+    tensors = tensors.subspan(std::max<size_t>(count, 1));
   }
 }
 
