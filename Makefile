@@ -56,10 +56,8 @@ test-torch:
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
 	$(ENVIRONMENTS)/torch-$(TORCH)/bin/pytest $(ARGS)
 
-test-native: $(TOOLS)
-	for variant in thread address aarch64; do \
-		PATH="$(abspath $(BIN)):$$PATH" tests/native/run.sh $$variant build/native || exit; \
-	done
+test-native:
+	for variant in thread address aarch64; do tests/native/run.sh $$variant build/native || exit; done
 
 test-packaging: $(TOOLS)
 	tests/environments/packaging.sh $(abspath $(BIN))/python

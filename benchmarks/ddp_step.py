@@ -8,10 +8,12 @@ from model_timing import main
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+import commbackend as cb
+
 LAYERS, WIDTH, BATCH = 8, 1024, 32
 
 
-def make_step(group: dist.ProcessGroup) -> Callable[[], None]:
+def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
     layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
     model = DistributedDataParallel(layers, process_group=group, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
@@ -22,7 +24,7 @@ def make_step(group: dist.ProcessGroup) -> Callable[[], None]:
         model(inputs).square().mean().backward()
         optimizer.step()
 
-    return step
+    return step if communicates else cb.comm_off()(step)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
-"""Times a model's step through torch.distributed: on commbackend, switched off, and on Gloo.
+"""Times a model's step through torch.distributed: alone, on commbackend and on Gloo.
 
 The three take turns in the same ranks, so that a slow spell of the machine meets them all.
 """
 
 import argparse
-import contextlib
 import os
 import statistics
 import time
@@ -19,7 +18,8 @@ import commbackend as cb
 from commbackend.testing import run_ranks
 
 Step = Callable[[], None]
-MakeStep = Callable[[dist.ProcessGroup], Step]
+#: From a group, and whether the step is to communicate.
+MakeStep = Callable[[dist.ProcessGroup, bool], Step]
 
 OFF = "no communication"
 STEPS_PER_ROUND = 5
@@ -47,28 +47,27 @@ def main(description: str, make_step: MakeStep) -> None:
 
 def _time_all(make_step: MakeStep, backend: str, rounds: int, pin: bool) -> dict[str, list[float]]:
     warnings.filterwarnings("ignore", "communication is off")
-    gloo = make_step(dist.new_group(backend="gloo"))  # first, so that its threads are not pinned
+    gloo = make_step(dist.new_group(backend="gloo"), True)  # first, or its threads would be pinned
     if pin:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
     assert dist.group.WORLD
-    ours = make_step(dist.group.WORLD)
-    steps = {OFF: ours, f"commbackend on {backend}": ours, "torch's Gloo": gloo}
+    alone, ours = make_step(dist.group.WORLD, False), make_step(dist.group.WORLD, True)
+    steps = {OFF: alone, f"commbackend on {backend}": ours, "torch's Gloo": gloo}
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(1 + rounds):
         for name, step in steps.items():
-            times[name].append(_time(step, off=name == OFF))
+            times[name].append(_time(step))
     return {name: seconds[1:] for name, seconds in times.items()}
 
 
-def _time(step: Step, off: bool) -> float:
+def _time(step: Step) -> float:
     """The mean seconds per step on the slowest rank."""
     step()
     cb.barrier()
-    with cb.comm_off() if off else contextlib.nullcontext():
-        start = time.perf_counter()
-        for _ in range(STEPS_PER_ROUND):
-            step()
-        seconds = torch.tensor((time.perf_counter() - start) / STEPS_PER_ROUND)
+    start = time.perf_counter()
+    for _ in range(STEPS_PER_ROUND):
+        step()
+    seconds = torch.tensor((time.perf_counter() - start) / STEPS_PER_ROUND)
     cb.all_reduce(seconds, cb.ReduceOp.MAX)
     return seconds.item()

@@ -10,7 +10,7 @@ from torch import nn
 LAYERS, WIDTH = 24, 512
 
 
-def make_step(group: dist.ProcessGroup) -> Callable[[], None]:
+def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
     hidden = 4 * WIDTH // group.size()
     shards = [
         nn.Sequential(nn.Linear(WIDTH, hidden), nn.GELU(), nn.Linear(hidden, WIDTH, bias=False))
@@ -22,7 +22,8 @@ def make_step(group: dist.ProcessGroup) -> Callable[[], None]:
         token = torch.ones(1, WIDTH)
         for shard in shards:
             partial = shard(token)
-            dist.all_reduce(partial, group=group)
+            if communicates:
+                dist.all_reduce(partial, group=group)
             token = token + partial
 
     return step

@@ -241,14 +241,14 @@ class Backend(ObjectCollectives):
     ) -> None:
         """Sends `tensor`. It can block until the matching receive has been called."""
         call = PointToPoint(Checks(self, "send"), True, tensor, dst, group_dst, tag)
-        self._dispatcher.submit_transfers([call], blocking=True)
+        self._dispatcher.courier.submit([call], blocking=True)
 
     def recv(
         self, tensor: Tensor, src: int | None = None, tag: int = 0, group_src: int | None = None
     ) -> int:
         """Fills `tensor` from `src`, or from any rank, and returns the sender's global rank."""
         call = PointToPoint(Checks(self, "recv"), False, tensor, src, group_src, tag)
-        works = self._dispatcher.submit_transfers([call], blocking=True)
+        works = self._dispatcher.courier.submit([call], blocking=True)
         sender = works[0].source_rank() if call.root is None else self.ranks[call.root]
         return self.ranks[self.rank] if sender is None else sender  # None: it is switched off
 
@@ -257,14 +257,14 @@ class Backend(ObjectCollectives):
     ) -> Work:
         """Starts a `send`."""
         call = PointToPoint(Checks(self, "isend"), True, tensor, dst, group_dst, tag)
-        return self._dispatcher.submit_transfers([call], blocking=False)[0]
+        return self._dispatcher.courier.submit([call], blocking=False)[0]
 
     def irecv(
         self, tensor: Tensor, src: int | None = None, tag: int = 0, group_src: int | None = None
     ) -> Work:
         """Starts a `recv`. Once it is done, the handle's `source_rank()` is the sender."""
         call = PointToPoint(Checks(self, "irecv"), False, tensor, src, group_src, tag)
-        return self._dispatcher.submit_transfers([call], blocking=False)[0]
+        return self._dispatcher.courier.submit([call], blocking=False)[0]
 
     def batch_isend_irecv(self, p2p_op_list: Sequence[P2POp]) -> list[Work]:
         """Starts the sends and receives together, and returns a handle for each."""
@@ -272,7 +272,7 @@ class Backend(ObjectCollectives):
         batch = [
             PointToPoint.from_op(check, op) for op in check.sequence(p2p_op_list, "p2p_op_list")
         ]
-        return list(self._dispatcher.submit_transfers(batch, blocking=False)) if batch else []
+        return list(self._dispatcher.courier.submit(batch, blocking=False)) if batch else []
 
     def coalescing_manager(self, async_ops: bool = False) -> AbstractContextManager[Work]:
         """Queues this thread's calls on the group, and runs them fused when the block ends.

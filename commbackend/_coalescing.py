@@ -179,7 +179,7 @@ class _Flush:
             uses = [tensor for call in self._calls for tensor in call.tensors]
             job = schedulers[0].submit(self._run, "the coalescing block", [], uses)
             if transfers := [call for call in self._calls if isinstance(call, PointToPoint)]:
-                postponed = self._dispatcher.postponed
+                postponed = self._dispatcher.courier.postponed
                 postponed[job] = transfers
                 job._when_done(lambda error: postponed.__delitem__(job))
             return job
@@ -237,7 +237,7 @@ class _Flush:
 
     def _start_batch(self, calls: Sequence[PointToPoint]) -> None:
         self._await_transfers(calls)
-        started = list(zip(calls, self._dispatcher.start_transfers(calls), strict=True))
+        started = list(zip(calls, self._dispatcher.courier.start(calls), strict=True))
         for call, work in started:
             if call in self._handles:
                 self._started.append((call, work))

@@ -1,36 +1,29 @@
 """The path of a checked call: switch, coalescing queue, scheduler, transport, and failure."""
 
-import contextlib
 import copy
 import dataclasses
-import functools
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from ._calls import Call
-from ._checks import Checks
+from ._courier import Courier
 from ._diagnosis import Inquiry
 from ._errors import CommError, MismatchError, PeerError, UnsupportedError
 from ._observers import Observer, follow
-from ._primitives import NO_SHORTCUTS, Transfer
+from ._primitives import NO_SHORTCUTS
 from ._schedulers import Scheduler, ThreadScheduler, make_scheduler
 from ._session import Session
 from ._switches import Switches, shortcuts_of
-from ._transfers import LocalCopy, PointToPoint, TransferWork, pair_with_self
-from ._work import Work, finished
+from ._work import Work
 
 if TYPE_CHECKING:
     from ._coalescing import Queue
     from ._group import Group
 
 T = TypeVar("T")
-
-# How long a closing group waits for sends that nobody waited for.
-_SEND_GRACE_SECONDS = 10.0
 
 
 class Dispatcher:
@@ -49,10 +42,7 @@ class Dispatcher:
         self._explained: CommError | None = None
         self._collectives = 0
         self._schedulers: dict[Group, Scheduler] = {}
-        self._transfers: set[TransferWork] = set()
-        #: The transfers of async coalescing blocks, with the job that will start them.
-        self.postponed: dict[Work, Sequence[PointToPoint]] = {}
-        self._prune_at = 64
+        self.courier = Courier(self)
         self.plugin_shortcuts = self._idle_shortcuts = group.shortcuts()
         self._lock = threading.RLock()
 
@@ -82,12 +72,12 @@ class Dispatcher:
     # Collectives.
 
     def submit(self, call: Call, async_op: bool, may_queue: bool = True) -> Work | None:
-        if (queue := self._admit(call, async_op)) and may_queue:
+        if (queue := self.admit(call, async_op)) and may_queue:
             return queue.add(call, async_op)
         if async_op:
             scheduler = self.scheduler(call.engine)
             job = scheduler.submit(lambda: self.execute(call), call.name, call.result, call.tensors)
-            return self._explaining(job)
+            return self.explaining(job)
         self.scheduler(call.engine).run(lambda: self.execute(call))
         return None
 
@@ -124,7 +114,7 @@ class Dispatcher:
 
     def _run(self, call: Call) -> None:
         if call.off:
-            self._note_skip(call)
+            self.note_skip(call)
             call.engine.do_skip()
         self.guard(call, call.run)
 
@@ -137,7 +127,7 @@ class Dispatcher:
     def open_queue(self) -> "Queue | None":
         return self.session.queues.get((threading.get_ident(), self.group))
 
-    def _admit(self, call: Call, async_op: bool) -> "Queue | None":
+    def admit(self, call: Call, async_op: bool) -> "Queue | None":
         """Settles whether the call is off, and returns the coalescing queue that it must join."""
         self.raise_if_failed()
         call.off = call.family in self._off and not call.internal
@@ -150,92 +140,9 @@ class Dispatcher:
                 queue.refuse_overtaking(call)
         return self.open_queue()
 
-    def _note_skip(self, call: Call) -> None:
+    def note_skip(self, call: Call) -> None:
         if not self.session.switches.trials:
             self.inquiry.note_skip(call.family)
-
-    # Sends and receives.
-
-    def submit_transfers(self, calls: Sequence[PointToPoint], blocking: bool) -> Sequence[Work]:
-        """Starts the transfers, or queues them. A blocking one that is queued has no handle."""
-        pair_with_self(Checks(self.group, calls[0].name), calls)
-        queues = [self._admit(call, not blocking) for call in calls]
-        if queue := queues[0]:
-            return [work for call in calls if (work := queue.add(call, not blocking))]
-        self.keep_transfer_order(calls)
-        for call in calls:
-            self.scheduler(call.engine).settle(call.tensors)
-        works = self.start_transfers(calls)
-        if blocking:
-            works[0].wait()
-        return works
-
-    def keep_transfer_order(self, calls: Sequence[PointToPoint]) -> None:
-        for job, earlier in list(self.postponed.items()):
-            if any(call.may_overtake(other) for call in calls for other in earlier):
-                job.wait()
-
-    def start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
-        watched = {call: watch for call in calls if (watch := call.watch)}
-        try:
-            for call, watch in watched.items():
-                self.guard(call, functools.partial(watch.begin, call))
-            works = self._start_transfers(calls)
-        except BaseException as error:
-            for watch in watched.values():
-                watch.end(error)
-            raise
-        for call, watch in watched.items():
-            if call.off:
-                watch.end(None)
-        return [*map(self._explaining, works)]
-
-    def _start_transfers(self, calls: Sequence[PointToPoint]) -> list[Work]:
-        works: dict[PointToPoint, Work] = {}
-        for call in calls:
-            if call.off:
-                self._note_skip(call)
-                call.run()
-                works[call] = finished(call.name, call.result)
-        live = [call for call in calls if not call.off]
-        if live:
-            transfers = self.guard(live[0], lambda: self._start(live))
-            for call in live:
-                works[call] = work = TransferWork(call, transfers[call], self._finish_transfer)
-                self._transfers.add(work)
-        if len(self._transfers) > self._prune_at:
-            self._prune_transfers()
-        return [works[call] for call in calls]
-
-    def _start(self, calls: Sequence[PointToPoint]) -> dict[PointToPoint, Transfer]:
-        transfers: dict[PointToPoint, Transfer] = {}
-        for receive, send in pair_with_self(Checks(self.group, calls[0].name), calls):
-            receive.message().tensor.data.copy_(send.message().tensor)
-            transfers[receive] = transfers[send] = LocalCopy()
-        for engine in dict.fromkeys(call.engine for call in calls if call not in transfers):
-            batch = [call for call in calls if call.engine is engine and call not in transfers]
-            started = engine.do_batch([call.message() for call in batch])
-            transfers.update(zip(batch, started, strict=True))
-        return transfers
-
-    def _finish_transfer(self, work: TransferWork) -> None:
-        def finish() -> None:
-            sender = work.transfer.wait()
-            work.sender = sender if work.sender is None else work.sender
-            work.call.finish()
-
-        # One that ended before the group failed is still good.
-        ended = work.transfer.poll() is True and not self.closed
-        with work.call.watch or contextlib.nullcontext():
-            self.guard(work.call, finish, even_if_failed=ended)
-        self._transfers.discard(work)
-
-    def _prune_transfers(self) -> None:
-        """Lets go of the transfers that ended without anybody waiting, and so of their tensors."""
-        for work in list(self._transfers):
-            if work.transfer.poll():
-                work.is_completed()
-        self._prune_at = max(64, 2 * len(self._transfers))
 
     # Failure. The first cause stays, and every later call raises it at once.
 
@@ -296,7 +203,7 @@ class Dispatcher:
     def _explain(self, failed: bool = False) -> str:
         return "".join(observer.explain(self.group, failed) for observer in self._observers)
 
-    def _explaining(self, work: Work) -> Work:
+    def explaining(self, work: Work) -> Work:
         if self._observers:
             work._explain = self._explain
         return work
@@ -318,23 +225,16 @@ class Dispatcher:
         try:
             for scheduler in list(self._schedulers.values()):
                 scheduler.close()
-            self._wait_for_sends()
+            self.courier.wait_for_sends()
         finally:
             with self._lock:
                 name, failed = self.group.group_name, bool(self.failure)
                 self.failure = self.failure or CommError(f"group {name!r} has been destroyed")
                 self.gate_shortcuts()
             self.group.do_close()
-            self._transfers.clear()
+            self.courier.pending.clear()
             for observer in self._observers:
                 observer.close(self.group, failed)
-
-    def _wait_for_sends(self) -> None:
-        deadline = time.monotonic() + min(self.group.timeout, _SEND_GRACE_SECONDS)
-        for work in list(self._transfers):
-            if work.call.is_send and not self.failure:
-                with contextlib.suppress(CommError):  # the receiver raises, and names this rank
-                    work.wait(max(deadline - time.monotonic(), 1e-3))
 
     def disown(self, cause: CommError) -> None:
         """In a forked child, which has the parent's state but none of its threads."""

@@ -51,12 +51,19 @@ class _Marker:
     """Stands in for the dispatcher, and marks each call on its way there."""
 
     def __init__(self, backend: Backend) -> None:
-        self._dispatcher = backend._dispatcher
+        self._dispatcher, self.courier = backend._dispatcher, _TransferMarker(backend)
 
     def submit(self, call: Call, async_op: bool) -> None:
         self._dispatcher.submit_internal(call)
 
-    def submit_transfers(self, calls: Sequence[PointToPoint], blocking: bool) -> Sequence[Work]:
+
+class _TransferMarker:
+    """The same for its courier."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._courier = backend._dispatcher.courier
+
+    def submit(self, calls: Sequence[PointToPoint], blocking: bool) -> Sequence[Work]:
         for call in calls:
             call.internal = True
-        return self._dispatcher.submit_transfers(calls, blocking)
+        return self._courier.submit(calls, blocking)

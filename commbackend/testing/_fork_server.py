@@ -6,6 +6,7 @@ the ranks the environment and the output streams of the first call for ever.
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import select
@@ -17,6 +18,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from .. import _registry
 from ._supervisor import supervise
 
 _lock = threading.Lock()
@@ -65,6 +67,10 @@ def serve(caller: int, preload: list[str]) -> NoReturn:
     for name in preload:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
+    # Work that every rank would repeat.
+    importlib.import_module("commbackend._operators")
+    _registry._installed()
+    gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)

@@ -16,6 +16,8 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
+from .. import _registry
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
@@ -60,6 +62,8 @@ class Context:
     def enter(self) -> None:
         os.environ.clear()
         os.environ.update(self.environment)
+        if sys.path != self.path:  # it may lead to other plugins
+            _registry._installed.cache_clear()
         sys.path[:], sys.argv[:] = self.path, self.arguments
         os.chdir(self.directory)
         sys.path_importer_cache.clear()
