@@ -14,8 +14,7 @@ import signal
 import struct
 import sys
 import threading
-import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -38,6 +37,7 @@ class Plan:
     delay: float
     pauses_first: bool  # a stop that ends in time, and must go unnoticed
     options: str
+    timers: list = field(default_factory=list)
 
     @classmethod
     def draw(cls, seed):
@@ -50,19 +50,27 @@ class Plan:
     def strike(self, call_number):
         """On the victim's main thread, before each call."""
         if call_number == self.after_calls // 2 and self.pauses_first:
-            signal_after(signal.SIGSTOP, self.delay)
-            signal_after(signal.SIGCONT, self.delay + 0.02)
+            # It comes first and repeats, since a stopped process can arm nothing.
+            self.timers.append(signal_after(signal.SIGCONT, 0.02, every=0.02))
+            self.timers.append(signal_after(signal.SIGSTOP, self.delay))
         if call_number == self.after_calls:
-            time.sleep(0.03 * self.pauses_first)  # so that the pause's end cannot undo a stop
+            for timer in reversed(self.timers):
+                librt().timer_delete(timer)
             signal_after(SIGNALS[self.fault], self.delay)
 
 
-def signal_after(number, seconds):
+def librt():
+    return ctypes.CDLL("librt.so.1")
+
+
+def signal_after(number, seconds, every=0.0):
     """The kernel sends it, so that it can land on any instruction, whoever holds the GIL."""
-    librt, timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+    timer = ctypes.c_void_p()
     event = struct.pack("Pii48x", 0, number, 0)  # sigevent, with SIGEV_SIGNAL
-    assert librt.timer_create(1, event, ctypes.byref(timer)) == 0  # CLOCK_MONOTONIC
-    assert librt.timer_settime(timer, 0, struct.pack("4l", 0, 0, 0, int(seconds * 1e9)), None) == 0
+    assert librt().timer_create(1, event, ctypes.byref(timer)) == 0  # CLOCK_MONOTONIC
+    times = struct.pack("4l", 0, int(every * 1e9), 0, int(seconds * 1e9))
+    assert librt().timer_settime(timer, 0, times, None) == 0
+    return timer
 
 
 def start_call(group, scratch, rng):
