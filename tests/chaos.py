@@ -52,10 +52,10 @@ class Plan:
         if call_number == self.after_calls // 2 and self.pauses_first:
             # It comes first and repeats, since a stopped process can arm nothing.
             self.timers.append(signal_after(signal.SIGCONT, 0.02, every=0.02))
-            self.timers.append(signal_after(signal.SIGSTOP, self.delay))
+            signal_after(signal.SIGSTOP, self.delay)
         if call_number == self.after_calls:
-            for timer in reversed(self.timers):
-                librt().timer_delete(timer)
+            if self.fault == "stop" and self.timers:
+                librt().timer_delete(self.timers[0])  # this stop is for good
             signal_after(SIGNALS[self.fault], self.delay)
 
 
