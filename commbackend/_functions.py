@@ -1,7 +1,7 @@
 """The module functions: each is the `Backend` method of its name, on `group` or on the world.
 
 Those with a shortcut try the world's first: for a small tensor, two more Python calls would cost as
-much as the exchange.
+much as the exchange. It goes by way of a local name, since `a.b()` is slow unless `b` is a method.
 """
 
 from collections.abc import Sequence
@@ -23,14 +23,16 @@ def all_reduce(
     tensor: Tensor, op: Any = SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Reduces `tensor` across the ranks, in place."""
-    if group is None and not async_op and process.shortcuts.all_reduce(tensor, op):
+    shortcut = process.shortcuts.all_reduce
+    if group is None and not async_op and shortcut(tensor, op):
         return None
     return resolve(group).all_reduce(tensor, op, async_op)
 
 
 def inference_all_reduce(tensor: Tensor, op: Any = SUM, group: Any = None) -> None:
     """The blocking, lowest-latency form of `all_reduce`."""
-    if group is None and process.shortcuts.all_reduce(tensor, op):
+    shortcut = process.shortcuts.all_reduce
+    if group is None and shortcut(tensor, op):
         return
     resolve(group).inference_all_reduce(tensor, op)
 
@@ -62,12 +64,8 @@ def broadcast(
     group_src: int | None = None,
 ) -> Work | None:
     """Fills `tensor` with the source's."""
-    if (
-        group is None
-        and not async_op
-        and group_src is None
-        and process.shortcuts.broadcast(tensor, src)
-    ):
+    shortcut = process.shortcuts.broadcast
+    if group is None and not async_op and group_src is None and shortcut(tensor, src):
         return None
     return resolve(group).broadcast(tensor, src, async_op, group_src)
 
@@ -107,11 +105,8 @@ def all_gather_single(
     output_tensor: Tensor, input_tensor: Tensor, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Fills `output_tensor` with every rank's input, joined on dim 0 or stacked."""
-    if (
-        group is None
-        and not async_op
-        and process.shortcuts.all_gather_single(output_tensor, input_tensor)
-    ):
+    shortcut = process.shortcuts.all_gather_single
+    if group is None and not async_op and shortcut(output_tensor, input_tensor):
         return None
     return resolve(group).all_gather_single(output_tensor, input_tensor, async_op)
 
@@ -141,11 +136,8 @@ def reduce_scatter_single(
     output: Tensor, input: Tensor, op: Any = SUM, group: Any = None, async_op: bool = False
 ) -> Work | None:
     """Fills rank r's `output` with the r-th part of the reduction of `input`."""
-    if (
-        group is None
-        and not async_op
-        and process.shortcuts.reduce_scatter_single(output, input, op)
-    ):
+    shortcut = process.shortcuts.reduce_scatter_single
+    if group is None and not async_op and shortcut(output, input, op):
         return None
     return resolve(group).reduce_scatter_single(output, input, op, async_op)
 
@@ -180,13 +172,9 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """`all_to_all` between the rows of two tensors, split evenly unless sizes are given."""
+    shortcut = process.shortcuts.all_to_all_single
     even = output_split_sizes is None and input_split_sizes is None
-    if (
-        group is None
-        and not async_op
-        and even
-        and process.shortcuts.all_to_all_single(output, input)
-    ):
+    if group is None and not async_op and even and shortcut(output, input):
         return None
     return resolve(group).all_to_all_single(
         output, input, output_split_sizes, input_split_sizes, async_op

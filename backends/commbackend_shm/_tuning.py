@@ -52,11 +52,13 @@ def agree(
     )
     staging = options.get("buffer", min(2 * threads * max(group.size * chunk, 256 * KIB), 8 * MIB))
     buffer = staging // (2 * threads)
+    # Every rank reads every tensor in a one-shot, so its limit falls as the group grows. A pair
+    # moves no more bytes that way than in two shots.
+    one_shot = 64 * KIB if group.size == 2 else 32 * KIB // group.size
     tuning = {
         "buffer": buffer,
         "chunk": chunk,
-        # Every rank reads every tensor in a one-shot, so its limit falls as the group grows.
-        "one_shot": min(options.get("one_shot", 32 * KIB // group.size), buffer),
+        "one_shot": min(options.get("one_shot", one_shot), buffer),
         "stream": options.get("stream", last_level // group.size),
         "lane": options.get("lane", MIB),
         "threads": threads,

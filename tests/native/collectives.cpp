@@ -166,9 +166,8 @@ TEST(large_chunks_are_copied_side_by_side_and_past_the_cache) {
 }
 
 TEST(staging_can_go_by_way_of_main_memory) {
-  for (const Route route : {Route::kMemory, Route::kAuto}) {
-    run_programs(2, {.chunk_bytes = 32 << 10, .route = route}, false, 40'000, 40);
-  }
+  run_programs(2, {.chunk_bytes = 32 << 10, .route = Route::kMemory}, false, 40'000, 40);
+  run_programs(3, {.chunk_bytes = 32 << 10, .route = Route::kAuto}, false, 30'000, 25);
 }
 
 TEST(lanes_share_a_message) {

@@ -51,7 +51,8 @@ void compare(Reducer reduce, ReduceOp op, std::vector<std::vector<T>>& inputs) {
   std::vector<const byte*> pointers;
   for (auto& input : inputs) pointers.push_back(span_of(input).data);
   std::vector<T> out(count), also(count);
-  reduce(span_of(out).data, span_of(also).data, pointers.data(), inputs.size(), count * sizeof(T));
+  reduce(span_of(out).data, span_of(also).data, pointers.data(), inputs.size(), count * sizeof(T),
+         /*cold=*/count % 2);
   for (size_t at = 0; at < count; ++at) {
     Wide total = static_cast<Wide>(inputs[0][at]);
     for (size_t i = 1; i < inputs.size(); ++i)
@@ -133,11 +134,34 @@ TEST(copies_side_by_side_touch_their_own_bytes_only) {
       Copier copier(*kernels);
       for (size_t index = 0; index < got.size(); ++index) {
         const size_t to = random() % 200, from = random() % 200, bytes = random() % 19'000;
-        copier.add(&got[index][to], &in[from], bytes, random() % 2);
+        copier.add({&got[index][to], &in[from], bytes, random() % 2 == 0, random() % 2 == 0});
         std::copy_n(&in[from], bytes, &expected[index][to]);
       }
       copier.flush();
       CHECK(got == expected);
+    }
+  }
+}
+
+TEST(a_copy_can_refill_the_buffer_that_the_one_before_it_claims) {
+  std::mt19937 random(2);
+  const auto some_bytes = [&] { return random() % (random() % 4 ? 9000 : 130); };
+  for (const Kernels* kernels : available_kernels()) {
+    for (int round = 0; round < 300; ++round) {
+      alignas(kLineBytes) byte buffer[9000];
+      std::vector<byte> next(some_bytes()), got(some_bytes() + kLineBytes);
+      for (byte& value : buffer) value = byte(random() | 1);
+      for (byte& value : next) value = byte(random() | 1);
+      const size_t to = random() % kLineBytes, bytes = got.size() - kLineBytes;
+      auto expected = got;
+      std::copy_n(buffer, bytes, expected.begin() + to);
+
+      Copier copier(*kernels);
+      copier.add({&got[to], buffer, bytes, round % 2 == 0, round % 3 == 0, /*claims=*/true});
+      copier.add({buffer, next.data(), next.size(), round % 2 == 0, round % 5 == 0});
+      copier.flush();
+      CHECK(got == expected);
+      CHECK(std::equal(next.begin(), next.end(), buffer));
     }
   }
 }

@@ -15,10 +15,13 @@ macro(add_kernels level)
   list(APPEND shm_targets shm_kernels_${level})
 endmacro()
 
-add_kernels(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mf16c)
-  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  # A core that predates PREFETCHW takes it for a no-op.
+  add_kernels(baseline -mprfchw)
+  add_kernels(avx2 -mprfchw -mavx2 -mf16c)
+  add_kernels(avx512 -mprfchw -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+else()
+  add_kernels(baseline)
 endif()
 
 foreach(target IN LISTS shm_targets)

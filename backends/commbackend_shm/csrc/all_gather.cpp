@@ -6,26 +6,23 @@ namespace shm {
 
 // `output(rank)` is where that rank's offer goes; it is empty if this rank does not want it.
 template <class Output>
-void Group::spread(Span offer, size_t longest, Span shared, bool past_cache, Output output) {
-  const auto take = [&](Lane& lane, int rank, size_t at, size_t width, const byte* source) {
-    const Span part = output(rank).clip(at, width);
-    if (part.data != source) lane.copier.add(part.data, source, part.size, past_cache);
-  };
-
+void Group::spread(Span offer, size_t longest, Span shared, Reach reach, Output output) {
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
     Channel& channel = lane.channel;
     do {
       const size_t width = std::min(chunk_bytes_, end - at);
       const Span part = offer.clip(at, width);
+      const auto keep_own = [&] { lane.copy(output(rank_).clip(at, width), part.data, reach); };
       channel.next_turn();
-      lane.stage(channel.outbox(rank_, width), part);
+      lane.stage(channel.outbox(rank_, width), part, reach);
       // In the first turn nothing is written before the ranks' calls are known to agree.
       const bool early = !channel.announcing();
-      if (early) take(lane, rank_, at, width, part.data);
+      if (early) keep_own();
       lane.meet(width);
-      if (!early) take(lane, rank_, at, width, part.data);
+      if (!early) keep_own();
       for (int step = 1; step < size_; ++step) {
-        take(lane, peer_at(step), at, width, channel.outbox(peer_at(step), width));
+        const int peer = peer_at(step);
+        lane.unstage(output(peer).clip(at, width), channel.outbox(peer, width), reach);
       }
       at += width;
     } while (at < end);
@@ -33,7 +30,8 @@ void Group::spread(Span offer, size_t longest, Span shared, bool past_cache, Out
 
   const auto direct = [&](Lane& lane, size_t begin, size_t end) {
     for (int step = 0; step < size_; ++step) {
-      take(lane, peer_at(step), begin, end - begin, peer_memory_[peer_at(step)] + begin);
+      const int peer = peer_at(step);
+      lane.copy(output(peer).clip(begin, end - begin), peer_memory_[peer] + begin, reach);
     }
   };
 
@@ -45,7 +43,7 @@ void Group::all_gather(Parts outputs, Span input, DType dtype, Host& host) {
   const Header header{Collective::kAllGather,   dtype,           {}, kEveryRank,
                       longest / size_of(dtype), outputs.digest()};
   const Scope scope(*this, header, host);
-  spread(input, longest, header.sizes ? Span{} : input, outgrows_cache(longest * size_),
+  spread(input, longest, header.sizes ? Span{} : input, reach_of(longest * (size_ + 1)),
          [&](int rank) { return outputs[rank]; });
 }
 
@@ -53,7 +51,7 @@ void Group::gather(Parts outputs, Span input, DType dtype, int root, Host& host)
   check_root(root);
   const Scope scope(*this, {Collective::kGather, dtype, {}, root, input.size / size_of(dtype)},
                     host);
-  spread(input, input.size, input, outgrows_cache(input.size * size_),
+  spread(input, input.size, input, reach_of(input.size * (size_ + 1)),
          [&](int rank) { return outputs[rank]; });
 }
 
@@ -61,7 +59,7 @@ void Group::broadcast(Span data, DType dtype, int root, Host& host) {
   check_root(root);
   const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
   const Scope scope(*this, header, host);
-  spread(rank_ == root ? data : Span{}, data.size, data, outgrows_cache(data.size),
+  spread(rank_ == root ? data : Span{}, data.size, data, reach_of(data.size),
          [&](int rank) { return rank == root ? data : Span{}; });
 }
 

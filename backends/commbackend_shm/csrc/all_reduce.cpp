@@ -39,9 +39,12 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
     for (int rank = 0; rank < size_; ++rank) inputs[rank] = channel.outbox(rank, data.size);
     inputs[rank_] = data.data;
     channel.await_peers();
-    if (keeps_result) reduce(data.data, nullptr, inputs.data(), size_, data.size);
-    return;
+    if (!keeps_result) return;
+    return reduce(data.data, channel.claimable(data.size), inputs.data(), size_, data.size, false);
   }
+
+  // The result goes where the input has just been read, so there is no read to save by streaming.
+  const Reach reach{.cold = reach_of(data.size).cold, .past_cache = false};
 
   const auto two_shot = [&](Lane& lane, size_t begin, size_t end) {
     Channel& channel = lane.channel;
@@ -50,29 +53,32 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       const Span chunk = data.clip(at, std::min(size_ * slice_bytes_, end - at));
       const size_t width = round_up((chunk.size + size_ - 1) / size_, kLineBytes);
       const auto slice = [&](int owner) { return chunk.clip(owner * width, width); };
-      const auto staged = [&](int rank, int owner) { return channel.buffer(rank) + owner * width; };
-      // With one peer, the result goes back in the lines that its input came in, which the owner
-      // has just pulled into its cache.
-      const auto result = [&](int owner) { return staged(size_ == 2 ? 1 - owner : owner, owner); };
+      const auto staged = [&](int rank, int owner) {
+        return channel.buffer(rank) + place(owner, rank) * width;
+      };
+      // In a pair, the result goes back in the lines that its input came in.
+      const auto result = [&](int owner) {
+        return staged(channel.is_pair() ? 1 - owner : owner, owner);
+      };
 
       channel.next_turn();
       for (int step = 1; step < size_; ++step) {
         const int owner = peer_at(step);
-        lane.stage(staged(rank_, owner), slice(owner));
+        lane.stage(staged(rank_, owner), slice(owner), reach);
       }
       lane.meet(width);
 
       const Span own = slice(rank_);
       for (int rank = 0; rank < size_; ++rank) inputs[rank] = staged(rank, rank_);
       inputs[rank_] = own.data;
-      byte* const for_peers = root == rank_ ? nullptr : result(rank_);
+      byte* const for_peers = root == rank_ ? channel.claimable(own.size) : result(rank_);
       reduce(keeps_result ? own.data : for_peers, keeps_result ? for_peers : nullptr, inputs.data(),
-             size_, own.size);
+             size_, own.size, reach.cold);
       channel.meet();
 
       for (int step = 1; keeps_result && step < size_; ++step) {
         const int owner = peer_at(step);
-        lane.copier.add(slice(owner).data, result(owner), slice(owner).size);
+        lane.unstage(slice(owner), result(owner), reach);
       }
     }
   };
@@ -87,7 +93,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       byte* const out = peer_memory_[root == kEveryRank ? rank_ : root] + at;
       const bool shares = root == kEveryRank && size_ > 1;
       reduce(out, shares ? peer_memory_[peer_at(1)] + at : nullptr, lane.inputs.data(), size_,
-             bytes);
+             bytes, reach.cold);
       for (int step = 2; shares && step < size_; ++step) {
         copy_now(peer_memory_[peer_at(step)] + at, out, bytes);
       }

@@ -23,7 +23,7 @@ uint64_t pair_digest(int from, int to, size_t bytes) {
 // `output(rank)` is where that rank's part goes. `settle()` runs in the turn that announced the
 // headers, and gives the longest part of any rank.
 template <class Output, class Settle>
-void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle) {
+void Group::exchange(Parts inputs, Reach reach, Output output, Settle settle) {
   const auto slice = [&](Lane& lane, int from, int to, size_t width) {
     return lane.channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
   };
@@ -31,16 +31,15 @@ void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle
     lane.channel.next_turn();
     for (int step = 1; step < size_; ++step) {
       const Span part = inputs[peer_at(step)].clip(at, width);
-      lane.stage(slice(lane, rank_, peer_at(step), width), part);
+      lane.stage(slice(lane, rank_, peer_at(step), width), part, reach);
     }
     lane.meet(width);
   };
-  const auto take = [&](Lane& lane, int rank, size_t at, size_t width, const byte* source) {
-    const Span part = output(rank).clip(at, width);
-    lane.copier.add(part.data, source, part.size, past_cache);
+  const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
+    lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), reach);
   };
   const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
-    take(lane, rank_, at, width, inputs[rank_].clip(at, width).data);
+    lane.copy(output(rank_).clip(at, width), inputs[rank_].clip(at, width).data, reach);
   };
 
   Lane& first = lanes_[0];
@@ -53,7 +52,8 @@ void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle
       split(0, longest, [&](Lane& lane, size_t begin, size_t end) {
         for (int step = 0; step < size_; ++step) {
           const int peer = peer_at(step);
-          take(lane, peer, begin, end - begin, peer_memory_[peer] + rank_ * longest + begin);
+          lane.copy(output(peer).clip(begin, end - begin),
+                    peer_memory_[peer] + rank_ * longest + begin, reach);
         }
       });
       return first.channel.barrier();
@@ -68,8 +68,7 @@ void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle
     keep_own(first, 0, slice_bytes_);
     for (int step = 1; step < size_; ++step) {
       const int peer = peer_at(step);
-      const size_t width = first_width(first.channel.header(peer));
-      take(first, peer, 0, width, slice(first, peer, rank_, width));
+      take(first, peer, 0, first_width(first.channel.header(peer)));
     }
     done = slice_bytes_;
   }
@@ -81,9 +80,7 @@ void Group::exchange(Parts inputs, bool past_cache, Output output, Settle settle
       const size_t width = std::min(slice_bytes_, end - at);
       give(lane, at, width);
       keep_own(lane, at, width);
-      for (int step = 1; step < size_; ++step) {
-        take(lane, peer_at(step), at, width, slice(lane, peer_at(step), rank_, width));
-      }
+      for (int step = 1; step < size_; ++step) take(lane, peer_at(step), at, width);
     }
   });
 }
@@ -93,22 +90,22 @@ void Group::scatter(Span output, Parts inputs, DType dtype, int root, Host& host
   const Scope scope(*this, {Collective::kScatter, dtype, {}, root, output.size / size_of(dtype)},
                     host);
   exchange(
-      inputs, outgrows_cache(output.size), [&](int rank) { return rank == root ? output : Span{}; },
+      inputs, reach_of(output.size), [&](int rank) { return rank == root ? output : Span{}; },
       [&] { return output.size; });
 }
 
 void Group::all_to_all(Parts outputs, Parts inputs, DType dtype, Host& host) {
   Header header{Collective::kAllToAll, dtype, {}, kEveryRank, inputs.longest() / size_of(dtype)};
-  size_t received = outputs[rank_].size;
+  size_t touched = 2 * outputs[rank_].size;
   for (int step = 1; step < size_; ++step) {
     const int peer = peer_at(step);
     header.sizes += pair_digest(rank_, peer, inputs[peer].size);
     header.sizes -= pair_digest(peer, rank_, outputs[peer].size);
-    received += outputs[peer].size;
+    touched += inputs[peer].size + outputs[peer].size;
   }
   const Scope scope(*this, header, host);
   exchange(
-      inputs, outgrows_cache(received), [&](int rank) { return outputs[rank]; },
+      inputs, reach_of(touched), [&](int rank) { return outputs[rank]; },
       [&] {
         uint64_t balance = header.sizes, longest = header.count;
         for (int step = 1; step < size_; ++step) {

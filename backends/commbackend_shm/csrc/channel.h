@@ -5,6 +5,11 @@
 // are enough: a rank starts turn t + 2 only after it has seen every flag of turn t + 1, and a peer
 // publishes that flag only after its last access in turn t.
 //
+// Pairs: two ranks use one buffer each, and trade them in every round. Between two rounds a rank
+// has one to itself, so it puts its next data into the very lines that it is reading. It writes to
+// each line that it reads even if it has nothing to send: a line that its holder has not written
+// takes four times as long to move between the dies of an AMD processor.
+//
 // One thread uses a channel at a time.
 #pragma once
 
@@ -34,6 +39,7 @@ class Channel {
   bool announcing() const { return announcing_; }
 
   void next_turn() {
+    traded_ ^= stamp_ & 1;  // whether the last turn had an odd number of rounds
     ++turn_;
     stamp_ = 2 * turn_;
   }
@@ -43,9 +49,12 @@ class Channel {
     return bytes <= kInlineBytes ? slot(rank).payload : buffer(rank);
   }
   byte* buffer(int rank) const {
-    // Two ranks swap buffers each time round, so that each writes the lines that it read last.
-    const int home = size_ == 2 ? rank ^ ((turn_ >> 1) & 1) : rank;
-    return peers_[home].buffers[turn_ & 1];
+    return is_pair() ? peers_[rank ^ traded_].buffers[0] : peers_[rank].buffers[turn_ & 1];
+  }
+  bool is_pair() const { return size_ == 2; }
+  // For a reducer to write to: the outbox of a pair's other rank, or else null.
+  byte* claimable(size_t bytes) const {
+    return is_pair() && bytes > kInlineBytes ? buffer(1 - rank_) : nullptr;
   }
   // A rank's header, during the turn that announced it.
   Header header(int rank) const { return slot(rank).header; }
@@ -98,6 +107,7 @@ class Channel {
   const int rank_, size_;
   std::vector<Peer> peers_;
   uint32_t turn_ = 0, stamp_ = 0;  // they wrap around
+  int traded_ = 0;
   const Call* call_ = nullptr;
   Host* host_ = nullptr;
   bool announcing_ = false;

@@ -19,9 +19,9 @@ void Group::all_reduce_coalesced(std::span<const Span> tensors, DType dtype, Red
   const Scope scope(*this, header, host);
 
   // A pair moves no more bytes in one shot than in two, so it packs straight into its buffers.
-  const bool one_shot = size_ == 2;
-  const size_t capacity = one_shot ? chunk_bytes_ : kBucketBytes;
   Channel& channel = lanes_[0].channel;
+  const bool one_shot = channel.is_pair();
+  const size_t capacity = one_shot ? chunk_bytes_ : kBucketBytes;
   while (!tensors.empty()) {
     size_t count = 0, bytes = 0;
     for (const Span& tensor : tensors) {
@@ -44,9 +44,10 @@ void Group::all_reduce_coalesced(std::span<const Span> tensors, DType dtype, Red
       });
       channel.meet();
       each_packed([&](Span tensor, size_t at) {
+        byte* const theirs = channel.buffer(1 - rank_) + at;
         const byte* inputs[] = {tensor.data, tensor.data};
-        inputs[1 - rank_] = channel.buffer(1 - rank_) + at;
-        reduce(tensor.data, nullptr, inputs, 2, tensor.size);
+        inputs[1 - rank_] = theirs;
+        reduce(tensor.data, theirs, inputs, 2, tensor.size, false);
       });
     } else {
       each_packed(

@@ -21,7 +21,7 @@ struct Tuning {
       128 << 10;  // what a rank hands each peer in a turn; twice that if all share it
   size_t one_shot_bytes = 16 << 10;  // the largest all-reduce that every rank computes whole
   size_t lane_bytes = 1 << 20;       // the least work that is worth another thread
-  size_t stream_bytes = 8 << 20;     // outputs from this size on bypass the cache
+  size_t stream_bytes = 8 << 20;     // a rank's share of the last-level cache
   int lanes = 1;
   std::string simd = "baseline";
   Route route = Route::kAuto;

@@ -1,4 +1,4 @@
-// Collects the copies between two rounds of flags, and makes the large ones side by side.
+// Collects the copies between two rounds of flags, and makes them side by side.
 //
 // One copy at a time leaves a core waiting on one thing at a time: main memory, a peer's cache, or
 // its own write buffers. Side by side, those waits overlap.
@@ -18,10 +18,11 @@ class Copier {
  public:
   explicit Copier(const Kernels& kernels) : kernels_(&kernels) {}
 
-  // No copy may write what another one before the next `flush` reads or writes.
-  void add(byte* out, const byte* in, size_t bytes, bool past_cache = false) {
-    if (bytes < kLeastBytes) return copy_now(out, in, bytes);
-    copies_[count_++] = {out, in, bytes, past_cache};
+  // The copies between two flushes can overlap only as `Kernels::copy_together` allows.
+  void add(const Copy& copy) {
+    if (copy.bytes < kLeastBytes && !count_) return copy_now(copy.out, copy.in, copy.bytes);
+    if (!copy.bytes) return;
+    copies_[count_++] = copy;
     if (count_ == kMostCopies) flush();
   }
 

@@ -74,14 +74,29 @@ class Group {
   static constexpr int kEveryRank = -1;  // as a root
   static constexpr size_t kBucketBytes = 256 << 10;
 
+  // Where a call's tensors are likely to lie, going by their size.
+  struct Reach {
+    bool cold;        // outside the core's own cache
+    bool past_cache;  // too large for any cache
+  };
+
   struct Lane {
     Channel channel;
     Copier copier;
     RouteFinder route;
     std::vector<const byte*> inputs;  // a reducer's
 
-    void stage(byte* outbox, Span data) {
-      copier.add(outbox, data.data, data.size, route.via_memory(data.size));
+    void stage(byte* outbox, Span data, Reach reach) {
+      copier.add({outbox, data.data, data.size, reach.cold, route.via_memory(data.size)});
+    }
+    void unstage(Span output, byte* outbox, Reach reach) {
+      copier.add(
+          {output.data, outbox, output.size, reach.cold, reach.past_cache, channel.is_pair()});
+    }
+    // From a tensor, which can be the output itself.
+    void copy(Span output, byte* source, Reach reach) {
+      if (output.data == source) return;
+      copier.add({output.data, source, output.size, reach.cold, reach.past_cache});
     }
     // The flag says that this rank has both filled its buffer and finished with its peers' last
     // ones.
@@ -140,14 +155,17 @@ class Group {
                    const std::function<void(Lane&, size_t, size_t)>& work);
   bool locate(Span shared);
   Reducer reducer(DType dtype, ReduceOp op) const;
-  bool outgrows_cache(size_t bytes) const { return bytes >= config_.tuning.stream_bytes; }
+  Reach reach_of(size_t touched_bytes) const {
+    const size_t cache_bytes = config_.tuning.stream_bytes;
+    return {.cold = touched_bytes >= cache_bytes / 4, .past_cache = touched_bytes >= cache_bytes};
+  }
   void check_root(int root) const;
 
   void reduce_whole(Span data, Reducer reduce, int root);
   template <class Output>
-  void spread(Span offer, size_t longest, Span shared, bool past_cache, Output output);
+  void spread(Span offer, size_t longest, Span shared, Reach reach, Output output);
   template <class Output, class Settle>
-  void exchange(Parts inputs, bool past_cache, Output output, Settle settle);
+  void exchange(Parts inputs, Reach reach, Output output, Settle settle);
   [[noreturn]] void throw_unequal_pair(const Parts& outputs, const Parts& inputs);
 
   // The place of `peer` in the order of `rank`'s peers, and the `step`-th peer in this rank's. Each

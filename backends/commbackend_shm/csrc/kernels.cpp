@@ -53,6 +53,25 @@ void store(byte* out, T value) {
   }
 }
 
+// How far ahead of a loop its lines are asked for.
+constexpr size_t kAheadBytes = 4 << 10;
+
+enum Intent { kToRead, kToWrite };
+
+// The address need not be valid.
+template <Intent intent>
+[[gnu::always_inline]] inline void fetch(const byte* base, size_t offset) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + offset), intent);
+}
+
+// For lines that a peer holds: it starts at once, and takes none past the end.
+[[gnu::always_inline]] inline void fetch_first_lines(const byte* lines, size_t bytes) {
+  for (size_t at = 0; at < bytes && at < kAheadBytes; at += kLineBytes) fetch<kToWrite>(lines, at);
+}
+[[gnu::always_inline]] inline void fetch_later_line(const byte* lines, size_t at, size_t bytes) {
+  if (at + kAheadBytes < bytes) fetch<kToWrite>(lines, at + kAheadBytes);
+}
+
 // A format turns one vector of stored elements into the form that arithmetic uses, and back.
 
 template <class T>
@@ -165,7 +184,8 @@ template <class Format, ReduceOp op, class Read>
 }
 
 template <class Format, ReduceOp op>
-void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes) {
+void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
+                    bool cold) {
   using Stored = typename Format::Stored;
   size_t at = 0;
   const auto emit = [&](size_t offset, Stored result) {
@@ -174,7 +194,14 @@ void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count,
   };
   if (count == 2) {
     const byte* const pair[] = {inputs[0], inputs[1]};
+    const byte* const own = pair[pair[0] == also];
+    if (also) fetch_first_lines(also, bytes);
     for (; at + kLineBytes <= bytes; at += kLineBytes) {
+      if (also) fetch_later_line(also, at, bytes);
+      if (cold) {
+        fetch<kToRead>(own, at + kAheadBytes);
+        if (out != own) fetch<kToWrite>(out, at + kAheadBytes);
+      }
 #pragma GCC unroll 4
       for (size_t step = 0; step < kLineBytes; step += kVectorBytes) {
         const size_t offset = at + step;
@@ -198,7 +225,8 @@ void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count,
 
 // The ops that have no vector form. `Fold` makes one element from `read(input)` of each input.
 template <class Fold>
-void reduce_elements(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes) {
+void reduce_elements(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
+                     bool /*cold*/) {
   using T = typename Fold::Element;
   for (size_t at = 0; at < bytes; at += sizeof(T)) {
     const T result = Fold::of(count, [&](int i) { return load<T>(inputs[i] + at); });
@@ -334,36 +362,51 @@ void store_past_cache(byte* out, Bits value) {
 #endif
 }
 
-void copy_together(Copy* copies, int count) {
+// Copies `copy`'s bytes from `at` to `end`, which are whole lines of its output.
+template <bool cold, bool past_cache, bool claims>
+void copy_lines(const Copy& copy, size_t at, size_t end) {
+  byte *const out = copy.out, *const in = copy.in;
+  const size_t bytes = copy.bytes;
+  for (; at < end; at += kLineBytes) {
+    if (claims) fetch_later_line(in, at, bytes);
+    if (cold && !claims) fetch<kToRead>(in, at + kAheadBytes);
+    if (cold && !past_cache) fetch<kToWrite>(out, at + kAheadBytes);
+#pragma GCC unroll 4
+    for (size_t step = 0; step < kLineBytes; step += kVectorBytes) {
+      const Bits value = load<Bits>(in + at + step);
+      past_cache ? store_past_cache(out + at + step, value) : store(out + at + step, value);
+    }
+    if (claims) in[at] = {};
+    asm volatile("");  // keeps the loop from becoming a call to memcpy
+  }
+}
+
+constexpr void (*kLineCopiers[2][2][2])(const Copy&, size_t, size_t) = {
+    {{copy_lines<0, 0, 0>, copy_lines<0, 0, 1>}, {copy_lines<0, 1, 0>, copy_lines<0, 1, 1>}},
+    {{copy_lines<1, 0, 0>, copy_lines<1, 0, 1>}, {copy_lines<1, 1, 0>, copy_lines<1, 1, 1>}}};
+
+// A copy's steps follow the lines of its output, so they can run ahead of those of a copy whose
+// output is aligned, and never behind. That is what lets the second overwrite the first's input.
+void copy_together(const Copy* copies, int count) {
   // Finer steps are several times slower on AMD cores, where some copies bypass the cache.
   constexpr size_t kStepBytes = 1024;
   size_t longest = 0;
   bool streams = false;
-  for (Copy* copy = copies; copy < copies + count; ++copy) {
-    // The steps then write whole lines.
-    const size_t head = -reinterpret_cast<uintptr_t>(copy->out) % kLineBytes;
-    const size_t tail = (copy->bytes - head) % kStepBytes, end = copy->bytes - tail;
-    std::memcpy(copy->out, copy->in, head);
-    std::memcpy(copy->out + end, copy->in + end, tail);
-    *copy = {copy->out + head, copy->in + head, end - head, copy->past_cache};
+  for (const Copy* copy = copies; copy < copies + count; ++copy) {
+    if (copy->claims) fetch_first_lines(copy->in, copy->bytes);
     longest = copy->bytes > longest ? copy->bytes : longest;
     streams |= copy->past_cache;
   }
-  for (size_t at = 0; at < longest; at += kStepBytes) {
-    for (int index = 0; index < count; ++index) {
-      const auto [out, in, bytes, past_cache] = copies[index];
-      if (at >= bytes) continue;
-      if (past_cache) {
-#pragma GCC unroll 4
-        for (size_t offset = at; offset < at + kStepBytes; offset += kVectorBytes) {
-          store_past_cache(out + offset, load<Bits>(in + offset));
-        }
-      } else {
-#pragma GCC unroll 4
-        for (size_t offset = at; offset < at + kStepBytes; offset += kVectorBytes) {
-          store(out + offset, load<Bits>(in + offset));
-          asm volatile("");  // keeps the loop from becoming a call to memcpy
-        }
+  for (size_t step = 0; step < longest; step += kStepBytes) {
+    for (const Copy* copy = copies; copy < copies + count; ++copy) {
+      const size_t head = -reinterpret_cast<uintptr_t>(copy->out) % kLineBytes, at = head + step;
+      if (head && !step) std::memcpy(copy->out, copy->in, head < copy->bytes ? head : copy->bytes);
+      if (at >= copy->bytes) continue;
+      const size_t left = copy->bytes - at;
+      const size_t end = at + (left < kStepBytes ? left - left % kLineBytes : kStepBytes);
+      kLineCopiers[copy->cold][copy->past_cache][copy->claims](*copy, at, end);
+      if (left < kStepBytes && end < copy->bytes) {
+        std::memcpy(copy->out + end, copy->in + end, copy->bytes - end);
       }
     }
   }

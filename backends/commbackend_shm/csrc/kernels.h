@@ -7,22 +7,30 @@ namespace shm {
 
 // Combines `bytes` of each of the `count` inputs, in their order, and writes the result to `out`
 // and, unless it is null, to `also`. Either can be one of the inputs. Nothing need be aligned.
-using Reducer = void (*)(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes);
+// `cold` is as in `Copy`.
+using Reducer = void (*)(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
+                         bool cold);
 
 struct Copy {
   byte* out;
-  const byte* in;
+  byte* in;
   size_t bytes;
-  // For an output too large for the cache: the lines that it overwrites are not read first.
-  bool past_cache;
+  // The data is far from the core, so it is fetched ahead. The hardware's own prefetcher stops at
+  // the end of each page.
+  bool cold = false;
+  // The lines that it overwrites are neither read first nor kept.
+  bool past_cache = false;
+  // Scribbles on each line of `in` once it is read: see "Pairs" in channel.h.
+  bool claims = false;
 };
 
 struct Kernels {
   const char* name;
   // Null where the op has no meaning for the dtype.
   Reducer (*reducer)(DType dtype, ReduceOp op);
-  // Makes the copies, each of a line or more, side by side. It changes the array.
-  void (*copy_together)(Copy* copies, int count);
+  // Makes the copies side by side. One can overwrite the `in` of an earlier one, if both start at
+  // the same address, on a line's boundary; no others may overlap.
+  void (*copy_together)(const Copy* copies, int count);
 };
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;

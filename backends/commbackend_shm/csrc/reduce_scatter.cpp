@@ -10,6 +10,7 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
   const Header header{Collective::kReduceScatter, dtype,          op, kEveryRank,
                       longest / size_of(dtype),   inputs.digest()};
   const Scope scope(*this, header, host);
+  const Reach reach = reach_of(longest * (size_ + 1));
 
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
     Channel& channel = lane.channel;
@@ -22,13 +23,14 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
       for (int step = 1; step < size_; ++step) {
         const int peer = peer_at(step);
         const Span part = inputs[peer].clip(at, width);
-        lane.stage(slice(rank_, peer), part);
+        lane.stage(slice(rank_, peer), part, reach);
         lane.inputs[peer] = slice(peer, rank_);
       }
       lane.meet(width);
       const Span own = output.clip(at, width);
       lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
-      reduce(own.data, nullptr, lane.inputs.data(), size_, own.size);
+      reduce(own.data, channel.claimable(own.size), lane.inputs.data(), size_, own.size,
+             reach.cold);
       at += width;
     } while (at < end);
   };
@@ -37,7 +39,7 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
     for (int rank = 0; rank < size_; ++rank) {
       lane.inputs[rank] = peer_memory_[rank] + rank_ * longest + begin;
     }
-    reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin);
+    reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin, reach.cold);
   };
 
   run(longest, inputs.whole(), staged, direct);

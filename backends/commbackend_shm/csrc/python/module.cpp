@@ -1,5 +1,4 @@
-// The only file that knows Python. It reads tensors without libtorch, so one build serves every
-// torch.
+// The `_core` module. Only this folder knows Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -7,224 +6,15 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <bit>
 #include <cstring>
 #include <optional>
 
 #include "group.h"
+#include "objects.h"
 #include "simd.h"
-
-namespace nb = nanobind;
 
 namespace shm {
 namespace {
-
-// The parts of DLPack's C interface (version 1) that are used here.
-namespace dlpack {
-
-struct Tensor {
-  byte* data;
-  int32_t device_type, device_id, ndim;
-  uint8_t type_code, bits;
-  uint16_t lanes;
-  const int64_t *shape, *strides;
-  uint64_t byte_offset;
-};
-
-struct ExchangeApi {
-  uint32_t major, minor;
-  void* previous;
-  void* other_functions[3];
-  int (*view)(void* object, Tensor* out);
-};
-
-constexpr int32_t kCpu = 1;
-
-std::optional<DType> dtype_of(const Tensor& tensor) {
-  enum { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kComplex = 5, kBool = 6 };
-  const auto nth = [&](DType first, int first_bits) {
-    return DType(static_cast<int>(first) + __builtin_ctz(tensor.bits / first_bits));
-  };
-  if (tensor.lanes != 1 || tensor.bits < 8) return {};
-  switch (tensor.type_code) {
-    case kInt:
-      return nth(DType::kInt8, 8);
-    case kUInt:
-      return nth(DType::kUInt8, 8);
-    case kFloat:
-      return tensor.bits == 16 ? DType::kFloat16 : nth(DType::kFloat32, 32);
-    case kBFloat:
-      return DType::kBFloat16;
-    case kComplex:
-      return tensor.bits < 64 ? std::optional<DType>() : nth(DType::kComplex64, 64);
-    case kBool:
-      return DType::kBool;
-    default:
-      return {};
-  }
-}
-
-}  // namespace dlpack
-
-// Asking a tensor `is_neg()` gives up the GIL, and costs a fifth of a small all-reduce. So the bit
-// behind it is read where it lies. Nothing about torch's layout is assumed: the place is found by
-// flipping the flag of a sample tensor, and if that shows no single bit, the tensor is asked.
-struct NegativeBit {
-  size_t pointer_word, flags_word;  // in the Python object, and in the C++ object that it points to
-  uint64_t mask;
-
-  static uint64_t word(const void* object, size_t index) {
-    uint64_t value;
-    std::memcpy(&value, static_cast<const byte*>(object) + index * sizeof(value), sizeof(value));
-    return value;
-  }
-
-  uint64_t flags(nb::handle tensor) const {
-    return word(reinterpret_cast<const void*>(word(tensor.ptr(), pointer_word)), flags_word);
-  }
-
-  static std::optional<NegativeBit> find(nb::handle torch) {
-    constexpr size_t kMostWords = 32;
-    const nb::object sample = torch.attr("empty")(1, nb::arg("device") = "cpu");
-    const nb::object set_neg = nb::getattr(torch.attr("_C"), "_set_neg", nb::none());
-    const size_t words = Py_TYPE(sample.ptr())->tp_basicsize / sizeof(uint64_t);
-    const auto address = nb::cast<uint64_t>(sample.attr("_cdata"));
-    NegativeBit bit{};
-    while (bit.pointer_word < words && word(sample.ptr(), bit.pointer_word) != address) {
-      ++bit.pointer_word;
-    }
-    if (bit.pointer_word == words || set_neg.is_none()) return {};
-    for (; bit.flags_word < kMostWords; ++bit.flags_word) {
-      set_neg(sample, true);
-      const uint64_t on = bit.flags(sample);
-      set_neg(sample, false);
-      if (!(bit.mask = on ^ bit.flags(sample))) continue;
-      if (std::has_single_bit(bit.mask) && (on & bit.mask)) return bit;
-      break;
-    }
-    return {};
-  }
-};
-
-// Looked up once, and kept for the life of the process.
-struct Known {
-  PyObject *tensor_type, *parameter_type, *is_neg, *is_conj;
-  PyObject* dtypes[kDTypeCount];
-  PyObject* reduce_ops[2 * kReduceOpCount];  // ours, then torch's
-  PyObject* errors[4];                       // by Failure::Kind
-  const dlpack::ExchangeApi* exchange;       // null on a torch that lacks it
-  std::optional<NegativeBit> negative_bit;
-} known;
-
-void look_up_known() {
-  const auto keep = [](nb::object object) { return object.release().ptr(); };
-  const nb::object torch = nb::module_::import_("torch"),
-                   ours = nb::module_::import_("commbackend");
-  const nb::object tensor = torch.attr("Tensor");
-  known.tensor_type = keep(tensor);
-  known.parameter_type = keep(torch.attr("nn").attr("Parameter"));
-  known.is_neg = keep(tensor.attr("is_neg"));
-  known.is_conj = keep(tensor.attr("is_conj"));
-  known.negative_bit = NegativeBit::find(torch);
-  for (size_t code = 0; code < kDTypeCount; ++code) {
-    known.dtypes[code] = keep(torch.attr(kDTypes[code].name));
-  }
-  const nb::object their_ops = nb::module_::import_("torch.distributed").attr("ReduceOp");
-  for (size_t code = 0; code < kReduceOpCount; ++code) {
-    known.reduce_ops[code] = keep(ours.attr("ReduceOp").attr(kReduceOpNames[code]));
-    known.reduce_ops[kReduceOpCount + code] = keep(their_ops.attr(kReduceOpNames[code]));
-  }
-  PyObject** error = known.errors;
-  for (const char* name : {"CommError", "MismatchError", "PeerError", "CommTimeoutError"}) {
-    *error++ = keep(ours.attr(name));
-  }
-  const nb::object capsule = nb::getattr(tensor, "__dlpack_c_exchange_api__", nb::none());
-  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
-    const auto* api = static_cast<const dlpack::ExchangeApi*>(
-        PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
-    if (api->major == 1 && api->view) known.exchange = api;
-  }
-}
-
-template <class Code, size_t N>
-std::optional<Code> code_of(PyObject* const (&objects)[N], nb::handle object, size_t period = N) {
-  for (size_t index = 0; index < N; ++index) {
-    if (objects[index] == object.ptr()) return Code(index % period);
-  }
-  return {};
-}
-
-std::optional<ReduceOp> reduce_op_of(nb::handle op) {
-  return code_of<ReduceOp>(known.reduce_ops, op, kReduceOpCount);
-}
-
-// A contiguous CPU tensor whose memory holds its values as they are.
-struct Dense {
-  Span span;
-  DType dtype;
-  std::span<const int64_t> shape;  // empty if it is flat, or has no dims
-};
-
-std::optional<Dense> read_by_exchange(nb::handle tensor) {
-  dlpack::Tensor view;
-  if (known.exchange->view(tensor.ptr(), &view) != 0) {
-    PyErr_Clear();
-    return {};
-  }
-  const std::optional<DType> dtype = dlpack::dtype_of(view);
-  if (view.device_type != dlpack::kCpu || !dtype) return {};
-  int64_t count = 1;
-  bool contiguous = true;
-  for (int dim = view.ndim - 1; dim >= 0; --dim) {
-    contiguous &= view.shape[dim] == 1 || !view.strides || view.strides[dim] == count;
-    count *= view.shape[dim];
-  }
-  if (count && !contiguous) return {};
-  return Dense{{view.data + view.byte_offset, count * size_of(*dtype)},
-               *dtype,
-               {view.shape, view.ndim > 1 ? static_cast<size_t>(view.ndim) : 0}};
-}
-
-// Several times slower, and blind to shapes: `flat_only` refuses a tensor whose shape matters.
-std::optional<Dense> read_by_attributes(nb::handle tensor, bool flat_only) try {
-  const std::optional<DType> dtype = code_of<DType>(known.dtypes, tensor.attr("dtype"));
-  if (!dtype || !nb::cast<bool>(tensor.attr("is_cpu")) ||
-      nb::cast<bool>(tensor.attr("is_nested")) || !nb::cast<bool>(tensor.attr("is_contiguous")()) ||
-      (flat_only && nb::cast<int>(tensor.attr("ndim")) > 1)) {
-    return {};
-  }
-  const auto address = nb::cast<uintptr_t>(tensor.attr("data_ptr")());
-  return Dense{
-      {reinterpret_cast<byte*>(address), nb::cast<size_t>(tensor.attr("nbytes"))}, *dtype, {}};
-} catch (const nb::python_error& error) {
-  if (!error.matches(PyExc_RuntimeError)) throw;
-  return {};  // it is sparse, or has no storage
-}
-
-bool says_no(PyObject* method, nb::handle tensor) {
-  const nb::object answer = nb::steal(PyObject_CallOneArg(method, tensor.ptr()));
-  if (!answer.is_valid()) throw nb::python_error();
-  return answer.ptr() == Py_False;
-}
-
-std::optional<Dense> read(nb::handle tensor, bool shape_matters = false) {
-  PyObject* const type = tensor.type().ptr();
-  if (type != known.tensor_type && type != known.parameter_type) return {};
-  const std::optional<Dense> dense =
-      known.exchange ? read_by_exchange(tensor) : read_by_attributes(tensor, shape_matters);
-  if (!dense || (dense->span.size && !dense->span.data)) return {};
-  const auto& bit = known.negative_bit;
-  if (bit ? bit->flags(tensor) & bit->mask : !says_no(known.is_neg, tensor)) return {};
-  const bool complex = dense->dtype >= DType::kComplex64;
-  return !complex || says_no(known.is_conj, tensor) ? dense : std::nullopt;
-}
-
-// For what the framework has checked and staged already.
-Dense read_staged(nb::handle tensor) {
-  const std::optional<Dense> dense = read(tensor);
-  if (!dense) throw nb::type_error("shm needs a flat CPU tensor of a dtype that it carries");
-  return *dense;
-}
 
 bool overlap(Span a, Span b) {
   return a.size && b.size && a.data < b.data + b.size && b.data < a.data + a.size;
@@ -448,9 +238,7 @@ class PyGroup {
   }
 
   void abort(nb::handle error_type, const std::string& message, const std::vector<int>& ranks) {
-    const auto kind = code_of<Failure::Kind>(known.errors, error_type);
-    if (group_)
-      group_->roster().fail(Failure(kind.value_or(Failure::Kind::kOther), message, ranks));
+    if (group_) group_->roster().fail(Failure(kind_of(error_type), message, ranks));
   }
 
   void close() {
@@ -506,6 +294,37 @@ class PyGroup {
   std::shared_ptr<Group> group_;
 };
 
+// The shortcuts are plain CPython methods, which the interpreter calls without a layer between: on
+// a small tensor, nanobind's dispatch would be a tenth of the call.
+template <auto method, size_t... index>
+PyObject* call_shortcut(PyObject* self, PyObject* const* arguments, Py_ssize_t count) try {
+  if (count != sizeof...(index)) throw std::invalid_argument("wrong number of arguments");
+  return PyBool_FromLong((nb::inst_ptr<PyGroup>(self)->*method)(arguments[index]...));
+} catch (nb::python_error& error) {
+  error.restore();
+  return nullptr;
+} catch (const std::exception& error) {
+  PyErr_SetString(PyExc_RuntimeError, error.what());
+  return nullptr;
+}
+
+template <auto method, size_t... index>
+PyMethodDef shortcut(const char* name) {
+  return {
+      name,
+      reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_shortcut<method, index...>)),
+      METH_FASTCALL, nullptr};
+}
+
+PyMethodDef shortcuts[] = {
+    shortcut<&PyGroup::all_reduce, 0, 1>("all_reduce"),
+    shortcut<&PyGroup::all_reduce_coalesced, 0, 1>("all_reduce_coalesced"),
+    shortcut<&PyGroup::broadcast, 0, 1>("broadcast"),
+    shortcut<&PyGroup::all_gather_single, 0, 1>("all_gather_single"),
+    shortcut<&PyGroup::reduce_scatter_single, 0, 1, 2>("reduce_scatter_single"),
+    shortcut<&PyGroup::all_to_all_single, 0, 1>("all_to_all_single"),
+    {}};
+
 void translate_failure(const std::exception_ptr& error, void*) {
   try {
     std::rethrow_exception(error);
@@ -513,7 +332,7 @@ void translate_failure(const std::exception_ptr& error, void*) {
     // The text may have been cut short in the middle of a character.
     const nb::object text =
         nb::steal(PyUnicode_DecodeUTF8(failure.what(), std::strlen(failure.what()), "replace"));
-    const nb::handle type = known.errors[static_cast<size_t>(failure.kind)];
+    const nb::handle type = error_type_of(failure.kind);
     PyErr_SetObject(type.ptr(), type(text, failure.ranks).ptr());
   }
 }
@@ -524,15 +343,14 @@ void translate_failure(const std::exception_ptr& error, void*) {
 NB_MODULE(_core, module) {
   using namespace shm;
   using namespace nb::literals;
-  look_up_known();
+  look_up_objects();
   nb::set_leak_warnings(false);  // a symmetric tensor may well outlive the interpreter's clean-up
   nb::register_exception_translator(translate_failure);
 
   module.attr("MAX_RANKS") = kMaxRanks;
   module.attr("MAX_LANES") = kMaxLanes;
   module.attr("ANY_SOURCE") = kAnySource;
-  module.def("carries",
-             [](nb::handle dtype) { return code_of<DType>(known.dtypes, dtype).has_value(); });
+  module.def("carries", [](nb::handle dtype) { return dtype_of(dtype).has_value(); });
   module.def("create_memory_file", create_memory_file);  // conda's Python lacks os.memfd_create
   module.def("enter_worker", [] { is_worker_thread = true; });
   module.def("simd_levels", [] {
@@ -560,20 +378,14 @@ NB_MODULE(_core, module) {
 
   nb::class_<Transfer>(module, "Transfer");
 
-  const auto any = nb::arg().none();
-  nb::class_<PyGroup>(module, "Group")
+  const PyType_Slot slots[] = {{Py_tp_methods, shortcuts}, {}};
+  nb::class_<PyGroup>(module, "Group", nb::type_slots(slots))
       .def("__init__",
            [](PyGroup* self, const PyMapping& mapping, int rank, std::vector<int> ranks,
               std::string name, double timeout, bool crowded, Tuning tuning) {
              new (self) PyGroup(mapping, {rank, ranks, name, std::chrono::duration<double>(timeout),
                                           crowded, tuning});
            })
-      .def("all_reduce", &PyGroup::all_reduce, any, any)
-      .def("all_reduce_coalesced", &PyGroup::all_reduce_coalesced, any, any)
-      .def("broadcast", &PyGroup::broadcast, any, any)
-      .def("all_gather_single", &PyGroup::all_gather_single, any, any)
-      .def("reduce_scatter_single", &PyGroup::reduce_scatter_single, any, any, any)
-      .def("all_to_all_single", &PyGroup::all_to_all_single, any, any)
       .def("raise_failure", &PyGroup::raise_failure)
       .def("barrier", &PyGroup::barrier)
       .def("skip", &PyGroup::skip)
