@@ -22,7 +22,8 @@ void Group::spread(Span offer, size_t longest, Span shared, Reach reach, Output 
       if (!early) keep_own();
       for (int step = 1; step < size_; ++step) {
         const int peer = peer_at(step);
-        lane.unstage(output(peer).clip(at, width), channel.outbox(peer, width), reach);
+        lane.unstage(output(peer).clip(at, width), channel.outbox(peer, width), reach,
+                     /*one_way=*/!offer.size);
       }
       at += width;
     } while (at < end);
@@ -59,7 +60,9 @@ void Group::broadcast(Span data, DType dtype, int root, Host& host) {
   check_root(root);
   const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
   const Scope scope(*this, header, host);
-  spread(rank_ == root ? data : Span{}, data.size, data, reach_of(data.size),
+  Reach reach = reach_of(data.size);
+  reach.past_cache &= size_ > 2;  // one receiver leaves memory bandwidth to spare, and is slowed
+  spread(rank_ == root ? data : Span{}, data.size, data, reach,
          [&](int rank) { return rank == root ? data : Span{}; });
 }
 

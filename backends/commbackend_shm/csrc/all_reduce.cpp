@@ -78,7 +78,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
 
       for (int step = 1; keeps_result && step < size_; ++step) {
         const int owner = peer_at(step);
-        lane.unstage(slice(owner), result(owner), reach);
+        lane.unstage(slice(owner), result(owner), reach, /*one_way=*/false);
       }
     }
   };

@@ -36,7 +36,8 @@ void Group::exchange(Parts inputs, Reach reach, Output output, Settle settle) {
     lane.meet(width);
   };
   const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
-    lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), reach);
+    lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), reach,
+                 /*one_way=*/!inputs[peer].size);
   };
   const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
     lane.copy(output(rank_).clip(at, width), inputs[rank_].clip(at, width).data, reach);

@@ -7,7 +7,7 @@
 //
 // Pairs: two ranks use one buffer each, and trade them in every round. Between two rounds a rank
 // has one to itself, so it puts its next data into the very lines that it is reading. It writes to
-// each line that it reads even if it has nothing to send: a line that its holder has not written
+// each line that it reads even if it sends nothing back: a line that its holder has not written
 // takes four times as long to move between the dies of an AMD processor.
 //
 // One thread uses a channel at a time.

@@ -1,7 +1,8 @@
 // Collects the copies between two rounds of flags, and makes them side by side.
 //
 // One copy at a time leaves a core waiting on one thing at a time: main memory, a peer's cache, or
-// its own write buffers. Side by side, those waits overlap.
+// its own write buffers. Side by side, those waits overlap. Data that is already near the core
+// gains nothing from that, and the C library's copy is the fastest for it.
 #pragma once
 
 #include <cstring>
@@ -20,7 +21,8 @@ class Copier {
 
   // The copies between two flushes can overlap only as `Kernels::copy_together` allows.
   void add(const Copy& copy) {
-    if (copy.bytes < kLeastBytes && !count_) return copy_now(copy.out, copy.in, copy.bytes);
+    const bool plain = copy.bytes < kLeastBytes || !(copy.cold || copy.past_cache || copy.claims);
+    if (plain && !count_) return copy_now(copy.out, copy.in, copy.bytes);
     if (!copy.bytes) return;
     copies_[count_++] = copy;
     if (count_ == kMostCopies) flush();

@@ -76,7 +76,7 @@ class Group {
 
   // Where a call's tensors are likely to lie, going by their size.
   struct Reach {
-    bool cold;        // outside the core's own cache
+    bool cold;        // partly in main memory
     bool past_cache;  // too large for any cache
   };
 
@@ -89,9 +89,10 @@ class Group {
     void stage(byte* outbox, Span data, Reach reach) {
       copier.add({outbox, data.data, data.size, reach.cold, route.via_memory(data.size)});
     }
-    void unstage(Span output, byte* outbox, Reach reach) {
-      copier.add(
-          {output.data, outbox, output.size, reach.cold, reach.past_cache, channel.is_pair()});
+    // `one_way` says that this rank sends nothing back.
+    void unstage(Span output, byte* outbox, Reach reach, bool one_way) {
+      const bool claims = channel.is_pair() && (one_way || reach.cold);
+      copier.add({output.data, outbox, output.size, reach.cold, reach.past_cache, claims});
     }
     // From a tensor, which can be the output itself.
     void copy(Span output, byte* source, Reach reach) {
@@ -157,7 +158,7 @@ class Group {
   Reducer reducer(DType dtype, ReduceOp op) const;
   Reach reach_of(size_t touched_bytes) const {
     const size_t cache_bytes = config_.tuning.stream_bytes;
-    return {.cold = touched_bytes >= cache_bytes / 4, .past_cache = touched_bytes >= cache_bytes};
+    return {.cold = touched_bytes >= cache_bytes / 2, .past_cache = touched_bytes >= cache_bytes};
   }
   void check_root(int root) const;
 
