@@ -61,7 +61,8 @@ void Group::broadcast(Span data, DType dtype, int root, Host& host) {
   const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
   const Scope scope(*this, header, host);
   Reach reach = reach_of(data.size);
-  reach.past_cache &= size_ > 2;  // one receiver leaves memory bandwidth to spare, and is slowed
+  // A single receiver has memory bandwidth to spare, so streaming pays only later.
+  if (size_ == 2) reach.past_cache = reach_of(data.size / 4).past_cache;
   spread(rank_ == root ? data : Span{}, data.size, data, reach,
          [&](int rank) { return rank == root ? data : Span{}; });
 }

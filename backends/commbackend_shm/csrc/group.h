@@ -74,10 +74,9 @@ class Group {
   static constexpr int kEveryRank = -1;  // as a root
   static constexpr size_t kBucketBytes = 256 << 10;
 
-  // Where a call's tensors are likely to lie, going by their size.
+  // How a call's copies treat the cache, going by the size of its tensors. The fields are `Copy`'s.
   struct Reach {
-    bool cold;        // partly in main memory
-    bool past_cache;  // too large for any cache
+    bool cold, past_cache;
   };
 
   struct Lane {
@@ -157,8 +156,8 @@ class Group {
   bool locate(Span shared);
   Reducer reducer(DType dtype, ReduceOp op) const;
   Reach reach_of(size_t touched_bytes) const {
-    const size_t cache_bytes = config_.tuning.stream_bytes;
-    return {.cold = touched_bytes >= cache_bytes / 2, .past_cache = touched_bytes >= cache_bytes};
+    const bool outgrows_cache = touched_bytes >= config_.tuning.stream_bytes;
+    return {.cold = outgrows_cache, .past_cache = outgrows_cache};
   }
   void check_root(int root) const;
 
