@@ -1,17 +1,17 @@
 """Times many small all-reduces: as separate calls, in a coalescing block, and as one call."""
 
-import sys
 from collections.abc import Callable
 
 import torch
+from script import count, new_parser, run
 from tabulate import tabulate
 
 import commbackend as cb
 from commbackend._cli.bench import planning
 from commbackend._cli.bench.measuring import timer_for
 from commbackend._cli.bench.timing import Method, pinned
-from commbackend._cli.usage import Parser, UsageError, argument_type
-from commbackend.plugin import parse_count, parse_size
+from commbackend._cli.usage import argument_type
+from commbackend.plugin import parse_size
 from commbackend.testing import run_ranks
 
 
@@ -33,10 +33,10 @@ WAYS: dict[str, Callable[[list[torch.Tensor]], object]] = {
 }
 
 
-def measure(count: int, elements: int) -> list[float]:
+def measure(tensor_count: int, elements: int) -> list[float]:
     """Seconds for all the tensors, each way."""
     world = cb.get_world_group()
-    tensors = [torch.empty(elements, device=world.device) for _ in range(count)]
+    tensors = [torch.empty(elements, device=world.device) for _ in range(tensor_count)]
     timer = timer_for(world, Method(warmup=1, batches=5))
 
     def rewrite() -> None:
@@ -55,12 +55,11 @@ def measure(count: int, elements: int) -> list[float]:
 
 
 def main() -> None:
-    parser = Parser(description=__doc__)
-    count, size = argument_type(parse_count), argument_type(parse_size)
-    parser.add_argument("backends", nargs="*", default=["shm", "gloo"], help="default: shm gloo")
-    parser.add_argument("-n", "--ranks", type=count, default=2, help="default: 2")
+    parser = new_parser(__doc__, "shm", "gloo")
     parser.add_argument("--tensors", type=count, default=200, help="default: 200")
-    parser.add_argument("--size", type=size, default="1KiB", help="of each (default: 1KiB)")
+    parser.add_argument(
+        "--size", type=argument_type(parse_size), default="1KiB", help="of each (default: 1KiB)"
+    )
     arguments = parser.parse_args()
 
     elements, rows = max(1, arguments.size // 4), []
@@ -75,7 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (UsageError, cb.CommError) as error:
-        sys.exit(f"coalescing: error: {error}")
+    run(main)

@@ -2,20 +2,18 @@
 
 import functools
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
 
 import torch
 import torch.distributed as dist
+from script import count, new_parser, run
 from tabulate import tabulate
 
 import commbackend as cb
 from commbackend import nested
 from commbackend._cli.bench import planning
-from commbackend._cli.usage import Parser, UsageError, argument_type
-from commbackend.plugin import parse_count
 from commbackend.testing import run_ranks
 
 OPS = ("gather", "reduce", "broadcast")
@@ -71,9 +69,7 @@ def measure(specs: list[str], leaves: int, rounds: int) -> list[list[object]]:
 
 
 def main() -> None:
-    parser, count = Parser(description=__doc__), argument_type(parse_count)
-    parser.add_argument("backends", nargs="*", default=["shm", "gloo"], help="default: shm gloo")
-    parser.add_argument("-n", "--ranks", type=count, default=2, help="default: 2")
+    parser = new_parser(__doc__, "shm", "gloo")
     parser.add_argument("--leaves", type=count, default=200, help="default: 200")
     parser.add_argument("--rounds", type=count, default=15, help="default: 15")
     arguments = parser.parse_args()
@@ -86,7 +82,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (UsageError, cb.CommError) as error:
-        sys.exit(f"nested: error: {error}")
+    run(main)

@@ -2,18 +2,16 @@
 
 import contextlib
 import statistics
-import sys
 import time
 from collections.abc import Iterator
 
 import torch
+from script import count, new_parser, run
 from tabulate import tabulate
 
 import commbackend as cb
 from commbackend._cli.bench import planning
 from commbackend._cli.bench.timing import pinned
-from commbackend._cli.usage import Parser, UsageError, argument_type
-from commbackend.plugin import parse_count
 from commbackend.testing import run_ranks
 
 
@@ -50,18 +48,14 @@ def measure(calls: int, rounds: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser, count = Parser(description=__doc__), argument_type(parse_count)
-    parser.add_argument("backends", nargs="*", default=["shm"], help="default: shm")
-    parser.add_argument("-n", "--ranks", type=count, default=2, help="default: 2")
+    parser = new_parser(__doc__, "shm")
     parser.add_argument("--calls", type=count, default=2000, help="per sample (default: 2000)")
     parser.add_argument("--rounds", type=count, default=31, help="default: 31")
     arguments = parser.parse_args()
 
-    rows = []
+    settings, rows = (arguments.calls, arguments.rounds), []
     for spec in planning.backend_specs(arguments.backends):
-        ways = run_ranks(measure, arguments.ranks, spec, args=(arguments.calls, arguments.rounds))[
-            0
-        ]
+        ways = run_ranks(measure, arguments.ranks, spec, args=settings)[0]
         plain = ways["everything off"]
         rows += [[spec, way, each * 1e6, (each - plain) * 1e6] for way, each in ways.items()]
     print(f"An all-reduce of 8 bytes, {arguments.ranks} ranks\n")
@@ -69,7 +63,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (UsageError, cb.CommError) as error:
-        sys.exit(f"overhead: error: {error}")
+    run(main)

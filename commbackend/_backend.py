@@ -11,8 +11,8 @@ from . import _calls as calls
 from ._arithmetic import ReduceOp, dtype_name
 from ._checks import Checks
 from ._coalescing import coalescing_block
-from ._errors import CommTimeoutError, MismatchError, name_ranks
-from ._objects import ObjectCollectives
+from ._errors import CommTimeoutError, name_ranks
+from ._objects import ObjectCollectives, from_each_rank, require_same_call
 from ._store import poll
 from ._transfers import P2POp, PointToPoint
 from ._values import Timeout, parse_duration
@@ -319,12 +319,8 @@ class Backend(ObjectCollectives):
         check = Checks(self, "symmetric_empty")
         form = torch.empty(shape, dtype=dtype, device="meta")
         engine = check.engine([] if device is None else [torch.empty(0, device=device)])
-        requests: list[Any] = [None] * self.size
-        self.all_gather_object(requests, f"{tuple(form.shape)}, {dtype_name(form.dtype)}")
-        if len(set(requests)) > 1:
-            members = zip(self.ranks, requests, strict=True)
-            lines = "".join(f"\n  rank {rank}: symmetric_empty({text})" for rank, text in members)
-            raise MismatchError(f"a call on group {self.group_name!r} differs between ranks{lines}")
+        call = f"symmetric_empty({tuple(form.shape)}, {dtype_name(form.dtype)})"
+        require_same_call(self, from_each_rank(self, call))
         return engine.do_empty(form.numel(), form.dtype).view(form.shape)
 
     def new_inner(self, backend: str, group_ranks: Sequence[int], role: str) -> "Backend":

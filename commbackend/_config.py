@@ -40,7 +40,7 @@ def parse_spec(spec: str) -> list[Choice]:
     if not isinstance(spec, str):
         raise TypeError(f"a backend is named by a string such as 'shm', not by {spec!r}")
     try:
-        choices = [_parse_entry(entry) for entry in _split(spec)]
+        choices = [_parse_entry(entry) for entry in split_on_commas(spec)]
         devices = [choice.device for choice in choices]
         if not choices:
             raise ValueError("it names no backend")
@@ -58,7 +58,7 @@ def _parse_entry(entry: str) -> Choice:
     if not match:
         raise ValueError(f"{entry!r} is not of the form name, name(key=value) or device:name")
     options = {}
-    for option in _split(match["options"] or ""):
+    for option in split_on_commas(match["options"] or ""):
         key, _, value = (part.strip() for part in option.partition("="))
         key = key.lower().replace("-", "_")
         if not value:
@@ -69,7 +69,7 @@ def _parse_entry(entry: str) -> Choice:
     return Choice(match["device"] and match["device"].lower(), match["name"].lower(), options)
 
 
-def _split(text: str) -> list[str]:
+def split_on_commas(text: str) -> list[str]:
     """Splits at the commas outside parentheses: an option's value can be a config string."""
     parts, depth = [""], 0
     for character in text:

@@ -14,11 +14,11 @@ from ._backend import Backend
 from ._calls import Barrier, Call
 from ._checks import Checks
 from ._group import Group
+from ._objects import from_each_rank
 from ._observers import Observer, attach, detach, group_or_widest
 from ._primitives import NO_SHORTCUTS, Shortcuts
 from ._switches import FAMILIES, shortcuts_of
 
-T = TypeVar("T")
 ObserverT = TypeVar("ObserverT", bound=Observer)
 
 # A shorter step is run several times per sample, or the ranks' skew at the start would swamp it.
@@ -69,14 +69,15 @@ def comm_cost(
     trial = _Trial(members, step)
     with trial.observed_by(_Census()) as census:
         trial.sample(frozenset(), runs=1)
-    used = frozenset().union(*trial.gather(census.families))
+    used = frozenset().union(*from_each_rank(members, census.families))
     cases = list(dict.fromkeys([frozenset(), *(frozenset([f]) for f in sorted(used)), used]))
     for case in cases * warmup:
         trial.sample(case, runs=1)
-    runs = max(1, round(_SAMPLE_SECONDS / max(1e-6, *trial.gather(trial.sample(cases[0], runs=1)))))
+    one_run = max(1e-6, *from_each_rank(members, trial.sample(cases[0], runs=1)))
+    runs = max(1, round(_SAMPLE_SECONDS / one_run))
     # The cases take turns, so that a machine whose speed drifts treats them alike.
     own = [[trial.sample(case, runs) for case in cases] for _ in range(repeats)]
-    by_rank = trial.gather(own)
+    by_rank = from_each_rank(members, own)
     slowest = {
         case: [max(rounds[number][index] for rounds in by_rank) for number in range(repeats)]
         for index, case in enumerate(cases)
@@ -114,11 +115,6 @@ class _Trial:
             for group in list(self._session.groups):
                 group._dispatcher.drain()
             return (time.perf_counter() - start - timer.seconds) / runs
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self._group.size
-        self._group.all_gather_object(values, value)
-        return values
 
     @contextlib.contextmanager
     def observed_by(self, observer: ObserverT) -> Iterator[ObserverT]:

@@ -17,7 +17,7 @@ from ._calls import Call
 from ._checks import Checks
 from ._errors import CommError, MismatchError, PeerError, name_ranks
 from ._group import Group
-from ._objects import _Exchange
+from ._objects import Exchange
 from ._observers import Observer
 from ._sites import call_site
 
@@ -143,7 +143,7 @@ def _first_not_finite(tensors: Sequence[Tensor]) -> str | None:
     return None
 
 
-class _DirectExchange(_Exchange):
+class _DirectExchange(Exchange):
     """For a call whose turn has come already. Its first frame is the same whatever the call."""
 
     def _run(self, call: Call) -> None:

@@ -62,9 +62,9 @@ class Dispatcher:
 
     def gate_shortcuts(self) -> None:
         with self._lock:
-            shut = self.failure or self.session.queues
+            shut = bool(self.failure or self.session.queues)
             for scheduler in self._schedulers.values():
-                shut = shut or (isinstance(scheduler, ThreadScheduler) and scheduler.queued)  # type: ignore[assignment]
+                shut |= isinstance(scheduler, ThreadScheduler) and bool(scheduler.queued)
             self.group._shortcuts = NO_SHORTCUTS if shut else self._idle_shortcuts
             if self.session.world is self.group:
                 self.session.shortcuts = self.group._shortcuts

@@ -1,7 +1,7 @@
 """The exceptions, and the phrases that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class CommError(RuntimeError):
@@ -45,6 +45,16 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return (
         ", ".join(names) if len(names) <= 8 else f"{', '.join(names[:8])} and {len(names) - 8} more"
     )
+
+
+def mismatch(heading: str, ranks: Sequence[int], values: Iterable[str]) -> MismatchError:
+    """An error that lists each rank's value, and blames those outside the majority."""
+    holders: dict[str, list[int]] = {}
+    for rank, value in zip(ranks, values, strict=True):
+        holders.setdefault(value, []).append(rank)
+    lines = "".join(f"\n  {name_ranks(members)}: {value}" for value, members in holders.items())
+    majority = max(map(set, holders.values()), key=len)
+    return MismatchError(heading + lines, [rank for rank in ranks if rank not in majority])
 
 
 def unknown_name(kind: str, name: str, valid: Iterable[str]) -> str:

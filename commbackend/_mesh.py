@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed.device_mesh import DeviceMesh
 
-from ._bridge.group import device_types
 from ._errors import UnsupportedError
 from ._session import current
 from ._world import init
@@ -36,7 +35,7 @@ def init_device_mesh(
             "ranks that are threads of one process"
         )
     return device_mesh.init_device_mesh(
-        device_type or max(device_types(world), key=lambda kind: kind != "cpu"),
+        device_type or max(world.device_types, key=lambda kind: kind != "cpu"),
         tuple(shape),
         mesh_dim_names=None if mesh_dim_names is None else tuple(mesh_dim_names),
     )

@@ -4,15 +4,17 @@ import ctypes
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ._calls import AllGatherList, AllGatherSingle, AllToAllList, Broadcast, Call
 from ._checks import Checks
-from ._errors import MismatchError, PeerError
+from ._errors import PeerError, mismatch
 from ._group import Group
+
+T = TypeVar("T")
 
 # Each call opens with one frame from every rank, so that all of them learn of a failure or a
 # difference, and so that a small object needs no second exchange.
@@ -37,7 +39,7 @@ class ObjectCollectives(Group):
         group_src: int | None = None,
     ) -> None:
         """Replaces the entries of `object_list` with the source's. `device` is not needed."""
-        exchange = _Exchange(self, "broadcast_object_list")
+        exchange = Exchange(self, "broadcast_object_list")
         root = exchange.checks.peer("src", src, group_src, default=0)
         count = len(exchange.checks.sequence(object_list, "object_list"))
         exchange.open(lambda: _dumps(object_list) if self.rank == root else b"", root, count)
@@ -47,7 +49,7 @@ class ObjectCollectives(Group):
 
     def all_gather_object(self, object_list: list[Any], obj: Any) -> None:
         """Fills `object_list` with every rank's `obj`."""
-        exchange = _Exchange(self, "all_gather_object")
+        exchange = Exchange(self, "all_gather_object")
         exchange.checks.per_rank(object_list, "object_list")
         exchange.open(lambda: _dumps(obj))
         object_list[:] = map(pickle.loads, exchange.all_gather())
@@ -60,7 +62,7 @@ class ObjectCollectives(Group):
         group_dst: int | None = None,
     ) -> None:
         """Fills the destination's `object_gather_list` with every rank's `obj`."""
-        exchange = _Exchange(self, "gather_object")
+        exchange = Exchange(self, "gather_object")
         root = exchange.checks.peer("dst", dst, group_dst, default=0)
         exchange.checks.root_list(object_gather_list, "object_gather_list", root)
         exchange.open(lambda: _dumps(obj), root)
@@ -76,7 +78,7 @@ class ObjectCollectives(Group):
         group_src: int | None = None,
     ) -> None:
         """Puts this rank's entry of the source's input list first in the output list."""
-        exchange = _Exchange(self, "scatter_object_list")
+        exchange = Exchange(self, "scatter_object_list")
         checks = exchange.checks
         root = checks.peer("src", src, group_src, default=0)
         if not checks.sequence(scatter_object_output_list, "scatter_object_output_list"):
@@ -94,7 +96,20 @@ class ObjectCollectives(Group):
         scatter_object_output_list[0] = pickle.loads(exchange.scatter(payloads, length, root))
 
 
-class _Exchange:
+def from_each_rank(group: ObjectCollectives, value: T) -> list[T]:
+    values = [value] * group.size
+    group.all_gather_object(values, value)
+    return values
+
+
+def require_same_call(group: Group, calls: Sequence[str]) -> None:
+    """`calls` describes each member's."""
+    if len(set(calls)) > 1:
+        heading = f"a call on group {group.group_name!r} differs between ranks"
+        raise mismatch(heading, group.ranks, calls)
+
+
+class Exchange:
     """The traffic of one object collective: `open`, then the payloads that did not fit a frame."""
 
     def __init__(self, group: Group, name: str) -> None:
@@ -116,11 +131,7 @@ class _Exchange:
         data = bytes(_memory(frames))
         self._frames = [self._parse(data, rank * _FRAME_BYTES) for rank in range(group.size)]
         members = dict(zip(group.ranks, self._frames, strict=True))
-        if len({frame.call for frame in self._frames}) > 1:
-            lines = "".join(f"\n  rank {rank}: {frame.call}" for rank, frame in members.items())
-            raise MismatchError(
-                f"a call on group {group.group_name!r} differs between ranks{lines}"
-            )
+        require_same_call(group, [frame.call for frame in self._frames])
         if failed := [rank for rank, frame in members.items() if frame.failed]:
             causes = (f"rank {r}: {members[r].inline.decode(errors='replace')}" for r in failed)
             text = f"{name} could not pickle the object of {'; '.join(causes)}"

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from ._backend import Backend
 from ._errors import CommError, PeerError
 from ._functions import get_world_group, is_initialized
-from ._rendezvous import _find_launcher
+from ._objects import from_each_rank
+from ._rendezvous import find_launcher
 from ._values import Timeout, parse_duration
 from ._world import init
 
@@ -43,7 +44,7 @@ def is_local_main_process() -> bool:
         return get_world_group().local_rank == 0
     if not _only_torch_is_initialized():
         return True
-    return int(os.environ.get(_find_launcher().local_rank) or dist.get_rank()) == 0
+    return int(os.environ.get(find_launcher().local_rank) or dist.get_rank()) == 0
 
 
 @contextlib.contextmanager
@@ -85,7 +86,7 @@ def joined_world() -> Backend | None:
 def _only_torch_is_initialized() -> bool:
     if dist.is_initialized():
         return True
-    variable = _find_launcher().size
+    variable = find_launcher().size
     if os.environ.get(variable, "").strip() not in ("", "1"):
         text = f"{variable} is {os.environ[variable]}, but this process acts as the only one"
         warnings.warn(f"{text}: call commbackend.init() first", RuntimeWarning, stacklevel=1)
@@ -94,8 +95,7 @@ def _only_torch_is_initialized() -> bool:
 
 def _meet(world: Backend, seconds: float | None, failure: str | None) -> None:
     world.monitored_barrier(seconds)
-    failures: list[str | None] = [None] * world.size
-    world.all_gather_object(failures, failure)
+    failures = from_each_rank(world, failure)
     if failed := {rank: text for rank, text in enumerate(failures) if text}:
         causes = "; ".join(f"rank {rank} raised {text}" for rank, text in failed.items())
         raise PeerError(f"inside zero_first, {causes}", failed)

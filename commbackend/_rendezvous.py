@@ -27,7 +27,7 @@ class Rendezvous:
     ranks_are_threads: bool = False
 
 
-class _Launcher(NamedTuple):
+class Launcher(NamedTuple):
     """The names of a launcher's variables."""
 
     rank: str
@@ -37,16 +37,16 @@ class _Launcher(NamedTuple):
 
 
 _LAUNCHERS = (
-    _Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    _Launcher(
+    Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    Launcher(
         "OMPI_COMM_WORLD_RANK",
         "OMPI_COMM_WORLD_SIZE",
         "OMPI_COMM_WORLD_LOCAL_RANK",
         "OMPI_COMM_WORLD_LOCAL_SIZE",
     ),
-    _Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     # Not SLURM_NTASKS, which a batch script has too, though it is one process.
-    _Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+    Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 
 # Kept for the life of the process: a rank that starts its next world early must not reach a
@@ -64,7 +64,7 @@ def find(
         size = dist.get_world_size() if size is None else size
         store = dist.distributed_c10d._get_default_store()
     url = urlparse((init_method or "env://").strip())
-    launcher = _find_launcher()
+    launcher = find_launcher()
     query = dict(parse_qsl(url.query))
     rank = _first(rank, query.get("rank"), launcher.rank)
     size = _first(size, query.get("world_size"), launcher.size)
@@ -88,7 +88,7 @@ def fresh_namespace(place: Rendezvous) -> Store:
     return PrefixStore(str(store.add(f"worlds/{place.rank}", 1)), store)
 
 
-def _find_launcher() -> _Launcher:
+def find_launcher() -> Launcher:
     torchrun, *others = _LAUNCHERS
     if os.environ.get(torchrun.rank):
         return torchrun
@@ -109,7 +109,7 @@ def _first(argument: int | None, query: str | None, variable: str) -> int | None
         ) from None
 
 
-def _open_store(method: str, rank: int, size: int, launcher: _Launcher, timeout: float) -> Store:
+def _open_store(method: str, rank: int, size: int, launcher: Launcher, timeout: float) -> Store:
     url = urlparse(method)
     if url.scheme == "file":
         return _file_store(Path(url.netloc + url.path), size)

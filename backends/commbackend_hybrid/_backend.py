@@ -9,14 +9,13 @@ a size: Gloo aborts the process on a message that is too long. Small payloads ri
 
 import contextlib
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from commbackend import Backend, CommError, CommTimeoutError, PeerError, ReduceOp
-from commbackend.plugin import COLLECTIVE_TAG, Message, Transfer
+from commbackend.plugin import COLLECTIVE_TAG, CallTally, Message, Transfer
 from commbackend_shm import ShmBackend, find_hosts
 
 from ._hosts import Hosts
@@ -24,7 +23,7 @@ from ._hosts import Hosts
 # Bounds the staging, and how long the other ranks wait for their leader without a sign of life.
 # Each piece pays the network's latency, so a bucket of DDP's (25 MiB) should be a single one.
 _PIECE_BYTES = 32 << 20
-# A host's part of the handshake: two sums, then room for a payload.
+# A host's part of the handshake: a sum, then room for a payload that is aligned for any dtype.
 _HEADER_BYTES = 16
 _INLINE_BYTES = 1024
 
@@ -46,7 +45,6 @@ class HybridBackend(Backend):
     _network: Backend  # every rank, for messages from one to another
     _leaders: Backend  # only a leader has it
     _inner: Sequence[Backend] = ()
-    _calls = 0
     _saw_culprit = False
 
     @classmethod
@@ -55,6 +53,7 @@ class HybridBackend(Backend):
         return reason and f"it builds on shm, and {reason}"
 
     def do_connect(self) -> None:
+        self._tally = CallTally(self.rank)
         self._hosts = hosts = Hosts(find_hosts(self), self.rank)
         inter = self.options.get("inter", "gloo")
         self._local = self._join("shm", hosts.neighbours, "local")
@@ -80,7 +79,7 @@ class HybridBackend(Backend):
             engine.destroy_process_group()
 
     def do_skip(self) -> None:
-        self._calls += 1
+        self._tally.skip()
 
     def do_enter_worker(self) -> None:
         for engine in self._inner:
@@ -179,13 +178,7 @@ class HybridBackend(Backend):
                 self._local.do_scatter(piece, parts, _LEADER)
 
     def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        hosts, me = self._hosts, self.rank
-        # Over the whole group these cancel out, if each receiver expects what its sender sends.
-        balance = sum(
-            _digest((me, peer, input.dtype, input.numel()))
-            - _digest((peer, me, output.dtype, output.numel()))
-            for peer, (output, input) in enumerate(zip(outputs, inputs, strict=True))
-        )
+        hosts = self._hosts
         remote = [
             Message(is_send, _bytes(tensors[peer]), peer, COLLECTIVE_TAG)
             for is_send, tensors in ((False, outputs), (True, inputs))
@@ -193,7 +186,7 @@ class HybridBackend(Backend):
             if host != hosts.own and tensors[peer].numel()
         ]
         with self._failing_together():
-            self._handshake(("all_to_all",), balance=balance)
+            self._handshake(("all_to_all",), parts=(outputs, inputs))
         transfers = self._network.do_batch(remote)
         with self._failing_together():
             self._local.do_all_to_all(
@@ -204,28 +197,29 @@ class HybridBackend(Backend):
             transfer.wait()
 
     def _handshake(
-        self, call: object, load: Callable[[Tensor], None] | None = None, balance: int = 0
+        self,
+        call: object,
+        load: Callable[[Tensor], None] | None = None,
+        parts: Sequence[Sequence[Tensor]] = (),
     ) -> Tensor:
         """A barrier that raises if the calls differ. It returns a row of payload for each host.
 
         `load` puts this host's payload in the leader's room. It runs on all the host's ranks, and
         only if they agree.
         """
-        hosts = self._hosts
-        self._calls += 1
-        digest = _digest((self._calls, call))
+        hosts, tally = self._hosts, self._tally
         frames = torch.zeros(
             hosts.count, _HEADER_BYTES + _INLINE_BYTES, dtype=torch.uint8, device="cpu"
         )
         headers, payloads = frames[:, :_HEADER_BYTES].view(torch.int64), frames[:, _HEADER_BYTES:]
-        sums = headers[hosts.own].copy_(torch.tensor([digest, balance], device="cpu"))
-        self._local.do_all_reduce(sums, ReduceOp.SUM)
-        if load and sums.tolist()[0] == digest * len(hosts.neighbours):
+        own_sum = headers[hosts.own, :1].fill_(tally.enter(call, *parts))
+        self._local.do_all_reduce(own_sum, ReduceOp.SUM)
+        if load and tally.agrees(int(own_sum), len(hosts.neighbours)):
             load(payloads[hosts.own])
         if hosts.leads:
             self._leaders.do_all_gather(frames.view(-1), frames[hosts.own])
         self._local.do_broadcast(frames.view(-1), _LEADER)
-        if headers.sum(0).tolist() != [digest * self.size, 0]:
+        if not tally.agrees(int(headers.sum()), self.size):
             # Every rank is here, so the roll call will show what each one passed.
             raise ConnectionError("the ranks' calls or split sizes do not match")
         return payloads
@@ -308,10 +302,6 @@ class HybridBackend(Backend):
                 members = self._hosts.members
                 error.suspects = [rank for host in links for rank in members[host]]  # type: ignore[attr-defined]
             raise
-
-
-def _digest(facts: object) -> int:
-    return zlib.crc32(repr(facts).encode())
 
 
 def _bytes(tensor: Tensor) -> Tensor:

@@ -3,14 +3,13 @@
 import array
 import importlib.metadata
 import importlib.util
-import zlib
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from commbackend import Backend, CommError, CommTimeoutError, ReduceOp
-from commbackend.plugin import Rendezvous, Transfer
+from commbackend.plugin import CallTally, Rendezvous, Transfer
 
 from . import _rendezvous
 from ._library import MESSAGE_BYTES, load, memory, messages
@@ -49,7 +48,6 @@ class MPIBackend(Backend):
     """CPU tensors, between ranks that mpirun started. `auto` never picks it."""
 
     _mailbox: Mailbox
-    _calls = 0
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -66,6 +64,7 @@ class MPIBackend(Backend):
         return _rendezvous.find(timeout)
 
     def do_connect(self) -> None:
+        self._tally = CallTally(self.rank)
         self._link = Link(self)
         self._mailbox = Mailbox(self._link, self.ranks)
 
@@ -79,7 +78,7 @@ class MPIBackend(Backend):
             self._mailbox.close()
 
     def do_skip(self) -> None:
-        self._calls += 1
+        self._tally.skip()
 
     def can_move(self, dtype: torch.dtype) -> bool:
         return dtype in _CARRIED
@@ -114,13 +113,7 @@ class MPIBackend(Backend):
 
     def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         me, link = self.rank, self._link
-        # Over the whole group these cancel out, if each receiver expects what its sender sends.
-        balance = sum(
-            _digest((me, peer, input.dtype, input.numel()))
-            - _digest((peer, me, output.dtype, output.numel()))
-            for peer, (output, input) in enumerate(zip(outputs, inputs, strict=True))
-        )
-        self._agree(("all_to_all",), balance)
+        self._agree(("all_to_all",), outputs, inputs)
         requests = [
             start(piece, peer, link.collective_tag)
             for start, tensors in ((link.comm.Irecv, outputs), (link.comm.Isend, inputs))
@@ -159,19 +152,13 @@ class MPIBackend(Backend):
         if rest.numel():
             super().do_all_reduce(rest, op)
 
-    def _agree(self, call: object, balance: int = 0) -> None:
+    def _agree(self, call: object, *parts: Sequence[Tensor]) -> None:
         """A barrier that raises if the calls differ, where MPI could hang or give wrong numbers."""
         mpi, link = load(), self._link
         if link.broken:
             raise ConnectionError(link.broken)
-        self._calls += 1
-        digest = _digest((self._calls, call))
-        total = array.array("q", [digest + balance])
+        total = array.array("q", [self._tally.enter(call, *parts)])
         link.complete([link.comm.Iallreduce(mpi.IN_PLACE, [total, mpi.INT64_T])], total)
-        if total[0] != digest * self.size:
+        if not self._tally.agrees(total[0], self.size):
             # Every rank is here, so the roll call will show what each one passed.
             raise ConnectionError("the ranks' calls or split sizes do not match")
-
-
-def _digest(facts: object) -> int:
-    return zlib.crc32(repr(facts).encode())

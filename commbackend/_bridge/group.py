@@ -19,7 +19,6 @@ from torch import Tensor
 from .._arithmetic import ReduceOp
 from .._backend import SUM, Backend
 from .._errors import CommTimeoutError
-from .._router import DeviceRouter
 from .._work import Work, finished
 from .never_off import in_object_collective, never_off
 from .sparse import all_reduce_sparse
@@ -30,10 +29,6 @@ NAME = "commbackend"
 Tensors = Sequence[Tensor]
 
 _OPS = {getattr(dist.ReduceOp, op.name).value: op for op in ReduceOp}
-
-
-def device_types(backend: Backend) -> list[str]:
-    return list(backend._engines if isinstance(backend, DeviceRouter) else backend.device_types)
 
 
 class BridgeGroup(dist.ProcessGroup):
@@ -221,7 +216,7 @@ class BridgeGroup(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device(kind) for kind in device_types(self.backend)]
+        return [torch.device(kind) for kind in self.backend.device_types]
 
     def _get_backend(self, device: torch.device) -> Any:
         """torch asks only what its C++ backend can do besides the ops."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._arithmetic import ReduceOp, as_reduce_op, dtype_name
 from .._backend import Backend
 from .._checks import Checks
-from .._errors import MismatchError
+from .._objects import from_each_rank, require_same_call
 from .never_off import never_off
 
 
@@ -21,14 +21,8 @@ def all_reduce_sparse(backend: Backend, tensor: Tensor, op: Any) -> None:
         return
     own = tensor.detach().coalesce()
     form = f"{dtype_name(own.dtype)}, shape {tuple(own.shape)}, {own.sparse_dim()} sparse dims"
-    members: list[Any] = [None] * backend.size
-    backend.all_gather_object(members, (form, own._nnz()))
-    if any(theirs != form for theirs, _ in members):
-        lines = "".join(
-            f"\n  rank {rank}: all_reduce(sparse, {theirs})"
-            for rank, (theirs, _) in zip(backend.ranks, members, strict=True)
-        )
-        raise MismatchError(f"a call on group {backend.group_name!r} differs between ranks{lines}")
+    members = from_each_rank(backend, (f"all_reduce(sparse, {form})", own._nnz()))
+    require_same_call(backend, [call for call, _ in members])
     counts = [count for _, count in members]
 
     def gather(rows: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from .. import CommError, init
 from .._values import parse_count, parse_duration, parse_size
 from .._world import default_spec
 from ..testing import Report, check_backend, check_group
-from ..testing._conformance import _Plan
+from ..testing._conformance import Plan
 from ..testing._report import Result
 from . import machine
 from .bench.planning import backend_specs
@@ -61,7 +61,7 @@ def run(arguments: argparse.Namespace) -> int:
     names = ("ops", "dtypes", "rounds", "max_bytes", "seed")
     choices = {name: getattr(arguments, name) for name in names}
     try:
-        _Plan.of(**choices)
+        Plan.of(**choices)
     except ValueError as error:
         raise UsageError(str(error)) from None
     ranks = find_ranks(arguments.ranks)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 import commbackend as cb
 
-from .._errors import name_ranks
+from .._errors import mismatch, name_ranks
 from .._process import joined_world
 
 P = ParamSpec("P")
@@ -144,14 +144,7 @@ class Peers:
         return result
 
     def mismatch(self, subject: str, values: Sequence[str]) -> cb.MismatchError:
-        """An error that lists each rank's value, and blames those outside the majority."""
-        holders: dict[str, list[int]] = {}
-        for rank, value in zip(self.ranks, values, strict=True):
-            holders.setdefault(value, []).append(rank)
-        lines = "".join(f"\n  {name_ranks(ranks)}: {value}" for value, ranks in holders.items())
-        majority = max(map(set, holders.values()), key=len)
-        at_fault = [rank for rank in self.ranks if rank not in majority]
-        return cb.MismatchError(f"{self.name}: {subject}{lines}", at_fault)
+        return mismatch(f"{self.name}: {subject}", self.ranks, values)
 
     # Traffic. Roots are places in the group.
 

@@ -13,6 +13,7 @@ from torch.profiler import record_function
 from .._backend import Backend
 from .._calls import Call
 from .._group import Group
+from .._objects import from_each_rank
 from .._observers import Ending, Observer, attach, detach
 from .._primitives import Shortcuts
 from .._session import Session
@@ -66,13 +67,12 @@ class Recorder(Observer):
         return Part([*distinct.values()], time.perf_counter_ns() + self._clock_shift)
 
     def gather_parts(self, group: Backend) -> dict[int, Part]:
-        parts = [self.part()] * group.size
+        own = self.part()
         self._muted.on = True
         try:
-            group.all_gather_object(parts, parts[0])
+            return dict(zip(group.ranks, from_each_rank(group, own), strict=True))
         finally:
             self._muted.on = False
-        return dict(zip(group.ranks, parts, strict=True))
 
     def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
         if group not in self._logs:

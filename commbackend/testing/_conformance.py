@@ -40,7 +40,7 @@ def check_backend(
 
     `timeout` is how long one call may wait for a peer.
     """
-    plan = _Plan.of(ops, dtypes, rounds, max_bytes, seed)
+    plan = Plan.of(ops, dtypes, rounds, max_bytes, seed)
     args = (plan, parse_duration(timeout))
     return run_ranks(_check_world, world_size, backend, args=args, timeout=_JOB_SECONDS)[0]
 
@@ -59,15 +59,15 @@ def check_group(
     `ops` and `dtypes` choose a part of the suite. Each case runs `rounds` times with new random
     arguments. If a call raises, `group` is aborted, and the suite goes on in a new group.
     """
-    return _Suite(resolve(group), _Plan.of(ops, dtypes, rounds, max_bytes, seed)).run()
+    return _Suite(resolve(group), Plan.of(ops, dtypes, rounds, max_bytes, seed)).run()
 
 
-def _check_world(plan: "_Plan", timeout: float) -> Report:
+def _check_world(plan: "Plan", timeout: float) -> Report:
     return _Suite(resolve(None).new_group(timeout=timeout, group_desc="check"), plan).run()
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     ops: Sequence[str]
     dtypes: Sequence[torch.dtype]
     rounds: int
@@ -75,7 +75,7 @@ class _Plan:
     seed: int
 
     @classmethod
-    def of(cls, ops: Any, dtypes: Any, rounds: int, max_bytes: int | str, seed: int) -> "_Plan":
+    def of(cls, ops: Any, dtypes: Any, rounds: int, max_bytes: int | str, seed: int) -> "Plan":
         if rounds < 1:
             raise ValueError(f"rounds must be at least 1, not {rounds}")
         named = {dtype_name(dtype): dtype for dtype in DTYPES}
@@ -108,7 +108,7 @@ class _LostError(Exception):
 
 
 class _Suite:
-    def __init__(self, group: Backend, plan: _Plan) -> None:
+    def __init__(self, group: Backend, plan: Plan) -> None:
         if group.rank < 0:
             raise ValueError(f"this rank is not in group {group.group_name!r}")
         self._given = self._group = group

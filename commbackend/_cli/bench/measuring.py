@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from ... import Backend
+from ..._objects import from_each_rank
 from .checking import count_wrong
 from .collectives import COLLECTIVES, Case, Setting
 from .results import Measurement
@@ -32,7 +33,7 @@ Outcome = tuple[dict[str, Any], list[Measurement]]
 def measure(group: Backend, spec: str, plan: Plan) -> Outcome:
     """Every rank calls it, and gets the same times."""
     timer = timer_for(group, plan.method)
-    hosts = _from_each_rank(group, socket.gethostname())
+    hosts = from_each_rank(group, socket.gethostname())
     host = hosts[group.rank]
     pinning = pinned(group.get_backend(), hosts[: group.rank].count(host), hosts.count(host))
     tqdm.monitor_interval = 0  # no thread of its own beside the timed calls
@@ -55,7 +56,7 @@ def measure(group: Backend, spec: str, plan: Plan) -> Outcome:
 
 def timer_for(group: Backend, method: Method) -> Timer:
     synchronize = None if group.device.type == "cpu" else torch.accelerator.synchronize
-    return Timer(method, group.barrier, lambda own: max(_from_each_rank(group, own)), synchronize)
+    return Timer(method, group.barrier, lambda own: max(from_each_rank(group, own)), synchronize)
 
 
 def _measure_case(group: Backend, spec: str, case: Case, timer: Timer, checks: int) -> Measurement:
@@ -64,14 +65,8 @@ def _measure_case(group: Backend, spec: str, case: Case, timer: Timer, checks: i
     wrong = sum(count_wrong(setting, call, seed) for seed in range(checks))
     rewrite = functools.partial(call.input.fill_, 1)
     seconds = timer.seconds_per_call(call.function, call.arguments, case.bytes, rewrite)
-    return Measurement(spec, case, seconds, sum(_from_each_rank(group, wrong)) if checks else None)
-
-
-def _from_each_rank(group: Backend, value: Any) -> list[Any]:
-    """As objects, so that the tally does not rest on a reduction that is under test."""
-    values = [None] * group.size
-    group.all_gather_object(values, value)
-    return values
+    # As objects, so that the tally does not rest on a reduction that is under test.
+    return Measurement(spec, case, seconds, sum(from_each_rank(group, wrong)) if checks else None)
 
 
 def _device_name(device: torch.device) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from ... import CommError, ReduceOp
 from ..._arithmetic import meaningful_ops
-from ..._config import AUTO, _split, parse_spec
+from ..._config import AUTO, parse_spec, split_on_commas
 from ..._errors import unknown_name
 from ..._registry import unavailable_reason
 from ..._selection import check_spec
@@ -107,7 +107,7 @@ def backend_specs(words: Sequence[str]) -> list[str]:
 
 def _as_list(word: str) -> list[str]:
     try:
-        entries = _split(word)
+        entries = split_on_commas(word)
     except ValueError:
         return [word]  # `check_spec` says what is wrong
     if not entries or any(parse_spec(entry)[0].device for entry in entries):

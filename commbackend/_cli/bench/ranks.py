@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from ... import get_world_group, init
-from ..._rendezvous import _find_launcher
+from ..._rendezvous import find_launcher
 from ...testing import run_ranks
 from ...testing._launch import MAX_RANKS
 from ..usage import UsageError
@@ -35,7 +35,7 @@ class Ranks:
 
 
 def find_ranks(asked: int | None) -> Ranks:
-    launcher = _find_launcher()
+    launcher = find_launcher()
     rank, size, local_size = map(_number, (launcher.rank, launcher.size, launcher.local_size))
     if rank is None or not size or (size == 1 and asked):
         size = asked or DEFAULT_RANKS

@@ -1,0 +1,45 @@
+"""Lets a backend find out with one sum whether its ranks are making the same call."""
+
+import zlib
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+class CallTally:
+    """One rank's count of a group's collectives, for a transport that would not notice a mismatch.
+
+    Each rank takes a term from `enter`, the transport adds them up as int64, and `agrees` judges
+    the sum.
+    """
+
+    def __init__(self, rank: int) -> None:
+        self._rank, self._calls, self._digest = rank, 0, 0
+
+    def skip(self) -> None:
+        """Counts a call that was switched off."""
+        self._calls += 1
+
+    def enter(
+        self, call: object, outputs: Sequence[Tensor] = (), inputs: Sequence[Tensor] = ()
+    ) -> int:
+        """This rank's term for a call whose `repr` must be the same everywhere.
+
+        An all-to-all also passes its tensor for each rank, whose sizes must match in pairs.
+        """
+        self._calls += 1
+        self._digest = _digest(self._calls, call)
+        # Over the whole group these cancel out, if each receiver expects what its sender sends.
+        return self._digest + sum(
+            _digest(self._rank, peer, input.dtype, input.numel())
+            - _digest(peer, self._rank, output.dtype, output.numel())
+            for peer, (output, input) in enumerate(zip(outputs, inputs, strict=True))
+        )
+
+    def agrees(self, total: int, count: int) -> bool:
+        """Whether `total` is the sum of `count` ranks' terms for the call last entered here."""
+        return total == self._digest * count
+
+
+def _digest(*facts: object) -> int:
+    return zlib.crc32(repr(facts).encode())
