@@ -8,6 +8,7 @@ import time
 
 import pytest
 import torch
+from failures import error_of
 
 import commbackend as cb
 
@@ -20,13 +21,9 @@ BLOCKING = {
 
 
 def blamed(call, group):
-    with pytest.raises(cb.CommError) as first:
-        call(group)
-    with pytest.raises(first.type) as later:
-        group.barrier()
-    assert str(later.value) == str(first.value)
-    assert "rank 1" in str(first.value)
-    return first.type, first.value.ranks
+    error = error_of(call, group)
+    assert "rank 1" in str(error)
+    return type(error), error.ranks
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["all wait", "rank 2 is busy"])

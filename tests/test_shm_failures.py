@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from failures import error_of
 
 import commbackend as cb
 
@@ -23,16 +24,6 @@ BLOCKING = {
     "recv": lambda group: group.recv(torch.ones(4), 1),
     "any source": lambda group: group.recv(torch.ones(4)),
 }
-
-
-def error_of(call, group):
-    """The call's error, which the next call must repeat at once."""
-    with pytest.raises(cb.CommError) as first:
-        call(group)
-    with pytest.raises(first.type) as later:
-        group.all_reduce(torch.ones(1))
-    assert str(later.value) == str(first.value)
-    return first.value
 
 
 def values(outcomes):
