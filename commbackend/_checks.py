@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._arithmetic import ReduceOp, as_reduce_op, dtype_name, meaningful_ops
-from ._dense import share_elements
+from ._dense import is_freed, share_elements
 from ._errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class Checks:
                 raise TypeError(self.problem(text))
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(self.problem(f"{label} is sparse, nested or quantized; make it dense"))
-        if not value.data_ptr() and value.is_cpu and value.numel():
+        if is_freed(value):
             raise ValueError(self.problem(f"{label} has no memory: its storage was freed"))
         return value  # type: ignore[no-any-return]
 

@@ -115,6 +115,13 @@ def may_overlap(first: Iterable[Tensor], second: Iterable[Tensor]) -> bool:
     return False
 
 
+def is_freed(tensor: Tensor) -> bool:
+    """Whether its storage was resized to nothing, as FSDP does. Its address is then its offset."""
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_xpu):  # a lazy tensor has no address
+        return False
+    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
 def share_elements(tensors: Sequence[Tensor]) -> bool:
     """Whether two elements, of one tensor or of two, are the same memory."""
     if len(tensors) == 1 and tensors[0].is_contiguous():

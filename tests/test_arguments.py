@@ -10,12 +10,23 @@ import commbackend as cb
 from commbackend._subgroups import operation_names
 
 
+def freed(start):
+    """Two elements of a storage that has been resized to nothing."""
+    view = torch.ones(1000)[start : start + 2]
+    view.untyped_storage().resize_(0)
+    return view
+
+
 def bad_calls(x, y):
     """Each has two ranks' worth of room in `y`, and is made on rank 0 of 2."""
     yield TypeError, "must be a tensor", lambda: cb.all_reduce([1.0])
     yield TypeError, "must be a ReduceOp", lambda: cb.all_reduce(x, "sum")
     yield TypeError, "BAND has no meaning", lambda: cb.all_reduce(x, cb.ReduceOp.BAND)
     yield TypeError, "sparse", lambda: cb.all_reduce(x.to_sparse())
+    for view in (freed(0), freed(500)):
+        yield ValueError, "storage was freed", lambda view=view: cb.all_reduce(view)
+        yield ValueError, "storage was freed", lambda view=view: cb.all_gather_single(y, view)
+        yield ValueError, "storage was freed", lambda view=view: cb.all_reduce_coalesced([x, view])
     yield TypeError, "group must come", lambda: cb.all_reduce(x, group="world")
     yield ValueError, "on meta", lambda: cb.all_reduce(x.to("meta"))
     yield ValueError, "share memory", lambda: cb.all_reduce(x.expand(3, 2))

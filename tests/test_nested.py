@@ -100,7 +100,8 @@ def small_groups(rank):
 
 @case
 def differences_name_the_path_and_each_value(rank):
-    t = torch.ones(2, 2)
+    t, freed = torch.ones(2, 2), torch.ones(4, 2)[2:]
+    freed.untyped_storage().resize_(0)
     for odd, text in [
         ({"a": t, "b": None}, "None"),
         ({"a": t}, "nothing"),
@@ -110,6 +111,7 @@ def differences_name_the_path_and_each_value(rank):
         ({"a": t, "b": t.view(1, 4)}, r"float32 of shape \(1, 4\)"),
         ({"a": t, "b": t.to_sparse()}, "a sparse"),
         ({"a": t, "b": t.to("meta")}, "a tensor without memory"),
+        ({"a": t, "b": freed}, "a tensor without memory"),
     ]:
         message = rf"data\['b'\]\n  rank 0, rank 2: float32 of shape \(2, 2\)\n  rank 1: {text}"
         for function in (nested.gather, nested.reduce, nested.broadcast, nested.all_gather):

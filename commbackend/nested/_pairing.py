@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._dense import is_freed
 from ._peers import Peers
 from ._tree import PLAIN_TENSORS, Path, Tree, show_path
 
 Shape = tuple[int, ...]
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
+_WIDEST_ELEMENT = torch.complex128.itemsize
 
 
 class Rule(NamedTuple):
@@ -140,7 +142,7 @@ def flaw(leaf: Any, in_place: bool = False) -> str | None:
         return f"a {kind.__name__}, which has no memory of its own; unwrap it"
     if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
         return "a sparse, nested or quantized tensor"
-    if leaf.is_meta or (leaf.is_cpu and not leaf.data_ptr() and leaf.numel()):
+    if leaf.is_meta or is_freed(leaf):
         return "a tensor without memory"
     if in_place and not leaf.is_contiguous():
         steps = zip(leaf.shape, leaf.stride(), strict=True)
@@ -158,7 +160,8 @@ def _all_ordinary(leaves: list[Any], in_place: bool) -> bool:
     try:
         return (
             PLAIN_TENSORS.issuperset(map(type, leaves))
-            and all(map(Tensor.data_ptr, leaves))
+            and min(map(Tensor.data_ptr, leaves), default=1)
+            > _WIDEST_ELEMENT * max(map(Tensor.storage_offset, leaves), default=0)
             and _QUANTIZED.isdisjoint([leaf.dtype for leaf in leaves])
             and not any([leaf.is_nested for leaf in leaves])  # noqa: C419
             and (not in_place or all(map(Tensor.is_contiguous, leaves)))

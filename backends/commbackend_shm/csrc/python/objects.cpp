@@ -147,6 +147,14 @@ std::optional<Dense> read_by_attributes(nb::handle tensor, bool flat_only) try {
   return {};  // it is sparse, or has no storage
 }
 
+// A view of a storage that was resized to nothing has its offset for an address. Real addresses are
+// mostly far above any offset, which saves asking.
+bool is_freed(nb::handle tensor, const Dense& dense) {
+  const uint64_t address = reinterpret_cast<uintptr_t>(dense.span.data);
+  return address < uint64_t{1} << 38 && dense.span.size &&
+         address == nb::cast<uint64_t>(tensor.attr("storage_offset")()) * size_of(dense.dtype);
+}
+
 bool says_no(PyObject* method, nb::handle tensor) {
   const nb::object answer = nb::steal(PyObject_CallOneArg(method, tensor.ptr()));
   if (!answer.is_valid()) throw nb::python_error();
@@ -190,7 +198,7 @@ std::optional<Dense> read(nb::handle tensor, bool shape_matters) {
   if (type != known.tensor_type && type != known.parameter_type) return {};
   const std::optional<Dense> dense =
       known.exchange ? read_by_exchange(tensor) : read_by_attributes(tensor, shape_matters);
-  if (!dense || (dense->span.size && !dense->span.data)) return {};
+  if (!dense || is_freed(tensor, *dense)) return {};
   const auto& bit = known.negative_bit;
   if (bit ? bit->flags(tensor) & bit->mask : !says_no(known.is_neg, tensor)) return {};
   const bool complex = dense->dtype >= DType::kComplex64;
