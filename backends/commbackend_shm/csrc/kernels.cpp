@@ -388,8 +388,8 @@ constexpr void (*kLineCopiers[2][2][2])(const Copy&, size_t, size_t) = {
 // A copy's steps follow the lines of its output, so they can run ahead of those of a copy whose
 // output is aligned, and never behind. That is what lets the second overwrite the first's input.
 void copy_together(const Copy* copies, int count) {
-  // Finer steps are several times slower on AMD cores, where some copies bypass the cache.
-  constexpr size_t kStepBytes = 1024;
+  // Where some copies bypass the cache, finer steps are several times slower on AMD's AVX2 cores.
+  constexpr size_t kStepBytes = kVectorBytes == kLineBytes ? 512 : 1024;
   size_t longest = 0;
   bool streams = false;
   for (const Copy* copy = copies; copy < copies + count; ++copy) {
