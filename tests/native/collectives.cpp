@@ -170,6 +170,10 @@ TEST(staging_can_go_by_way_of_main_memory) {
   run_programs(3, {.chunk_bytes = 32 << 10, .route = Route::kAuto}, false, 30'000, 25);
 }
 
+TEST(a_pair_measures_its_distance_in_long_turns) {
+  run_programs(2, {.chunk_bytes = 256 << 10}, false, 200'000, 20);
+}
+
 TEST(lanes_share_a_message) {
   for (int size = 1; size <= 3; ++size) run_programs(size, tiny(3), false, 700, 100);
 }

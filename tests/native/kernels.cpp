@@ -52,7 +52,7 @@ void compare(Reducer reduce, ReduceOp op, std::vector<std::vector<T>>& inputs) {
   for (auto& input : inputs) pointers.push_back(span_of(input).data);
   std::vector<T> out(count), also(count);
   reduce(span_of(out).data, span_of(also).data, pointers.data(), inputs.size(), count * sizeof(T),
-         /*cold=*/count % 2);
+         {count % 2 == 0, count % 3 == 0});
   for (size_t at = 0; at < count; ++at) {
     Wide total = static_cast<Wide>(inputs[0][at]);
     for (size_t i = 1; i < inputs.size(); ++i)

@@ -40,7 +40,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
     inputs[rank_] = data.data;
     channel.await_peers();
     if (!keeps_result) return;
-    return reduce(data.data, channel.claimable(data.size), inputs.data(), size_, data.size, false);
+    return reduce(data.data, channel.claimable(data.size), inputs.data(), size_, data.size, {});
   }
 
   // The result goes where the input has just been read, so there is no read to save by streaming.
@@ -66,14 +66,14 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
         const int owner = peer_at(step);
         lane.stage(staged(rank_, owner), slice(owner), reach);
       }
-      lane.meet(width);
+      lane.meet(width, /*reduces=*/true);
 
       const Span own = slice(rank_);
       for (int rank = 0; rank < size_; ++rank) inputs[rank] = staged(rank, rank_);
       inputs[rank_] = own.data;
       byte* const for_peers = root == rank_ ? channel.claimable(own.size) : result(rank_);
       reduce(keeps_result ? own.data : for_peers, keeps_result ? for_peers : nullptr, inputs.data(),
-             size_, own.size, reach.cold);
+             size_, own.size, {reach.cold, !lane.route.keeps_up_unaided(width)});
       channel.meet();
 
       for (int step = 1; keeps_result && step < size_; ++step) {
@@ -93,7 +93,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       byte* const out = peer_memory_[root == kEveryRank ? rank_ : root] + at;
       const bool shares = root == kEveryRank && size_ > 1;
       reduce(out, shares ? peer_memory_[peer_at(1)] + at : nullptr, lane.inputs.data(), size_,
-             bytes, reach.cold);
+             bytes, {reach.cold});
       for (int step = 2; shares && step < size_; ++step) {
         copy_now(peer_memory_[peer_at(step)] + at, out, bytes);
       }

@@ -47,7 +47,7 @@ void Group::all_reduce_coalesced(std::span<const Span> tensors, DType dtype, Red
         byte* const theirs = channel.buffer(1 - rank_) + at;
         const byte* inputs[] = {tensor.data, tensor.data};
         inputs[1 - rank_] = theirs;
-        reduce(tensor.data, theirs, inputs, 2, tensor.size, false);
+        reduce(tensor.data, theirs, inputs, 2, tensor.size, {});
       });
     } else {
       each_packed(

@@ -49,12 +49,10 @@ Group::Group(std::shared_ptr<Mapping> memory, Config config)
       roster_(segment_, config_),
       mailbox_(segment_, roster_, config_),
       peer_memory_(size_) {
-  // A pair's lines move quickly at any distance: see channel.h.
-  const Route asked = config_.tuning.route;
-  const Route route = size_ == 2 && asked == Route::kAuto ? Route::kCache : asked;
   for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
     lanes_.push_back({Channel(segment_, roster_, config_, lane), Copier(kernels_),
-                      RouteFinder(route), std::vector<const byte*>(size_)});
+                      RouteFinder(config_.tuning.route, size_ == 2),
+                      std::vector<const byte*>(size_)});
   }
 }
 

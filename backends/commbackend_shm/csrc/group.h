@@ -99,13 +99,13 @@ class Group {
       copier.add({output.data, source, output.size, reach.cold, reach.past_cache});
     }
     // The flag says that this rank has both filled its buffer and finished with its peers' last
-    // ones.
-    // `width` is the size of the turn's parts.
-    void meet(size_t width) {
+    // ones. `width` is the size of the turn's parts.
+    void meet(size_t width, bool reduces = false) {
       copier.flush();
-      if (route.wants_sample(width)) channel.light_beacon();
+      const bool samples = route.wants_sample(width, reduces);
+      if (samples) channel.light_beacon();
       channel.meet();
-      if (route.wants_sample(width)) route.sample(channel.some_beacon());
+      if (samples) route.sample(channel.some_beacon());
     }
   };
 

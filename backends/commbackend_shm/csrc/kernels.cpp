@@ -185,7 +185,7 @@ template <class Format, ReduceOp op, class Read>
 
 template <class Format, ReduceOp op>
 void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
-                    bool cold) {
+                    Prefetch prefetch) {
   using Stored = typename Format::Stored;
   size_t at = 0;
   const auto emit = [&](size_t offset, Stored result) {
@@ -195,10 +195,11 @@ void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count,
   if (count == 2) {
     const byte* const pair[] = {inputs[0], inputs[1]};
     const byte* const own = pair[pair[0] == also];
-    if (also) fetch_first_lines(also, bytes);
+    const bool fetches_also = also && prefetch.also;
+    if (fetches_also) fetch_first_lines(also, bytes);
     for (; at + kLineBytes <= bytes; at += kLineBytes) {
-      if (also) fetch_later_line(also, at, bytes);
-      if (cold) {
+      if (fetches_also) fetch_later_line(also, at, bytes);
+      if (prefetch.cold) {
         fetch<kToRead>(own, at + kAheadBytes);
         if (out != own) fetch<kToWrite>(out, at + kAheadBytes);
       }
@@ -226,7 +227,7 @@ void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count,
 // The ops that have no vector form. `Fold` makes one element from `read(input)` of each input.
 template <class Fold>
 void reduce_elements(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
-                     bool /*cold*/) {
+                     Prefetch) {
   using T = typename Fold::Element;
   for (size_t at = 0; at < bytes; at += sizeof(T)) {
     const T result = Fold::of(count, [&](int i) { return load<T>(inputs[i] + at); });

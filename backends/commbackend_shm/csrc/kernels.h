@@ -5,11 +5,16 @@
 
 namespace shm {
 
+// The lines that a reducer asks for ahead of its loop.
+struct Prefetch {
+  bool cold = false;  // those of the tensors, as in `Copy`
+  bool also = true;   // those of `also`, which a peer holds
+};
+
 // Combines `bytes` of each of the `count` inputs, in their order, and writes the result to `out`
 // and, unless it is null, to `also`. Either can be one of the inputs. Nothing need be aligned.
-// `cold` is as in `Copy`.
 using Reducer = void (*)(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
-                         bool cold);
+                         Prefetch prefetch);
 
 struct Copy {
   byte* out;

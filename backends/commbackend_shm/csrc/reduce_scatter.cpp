@@ -26,11 +26,11 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
         lane.stage(slice(rank_, peer), part, reach);
         lane.inputs[peer] = slice(peer, rank_);
       }
-      lane.meet(width);
+      lane.meet(width, /*reduces=*/true);
       const Span own = output.clip(at, width);
       lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
       reduce(own.data, channel.claimable(own.size), lane.inputs.data(), size_, own.size,
-             reach.cold);
+             {reach.cold, !lane.route.keeps_up_unaided(width)});
       at += width;
     } while (at < end);
   };
@@ -39,7 +39,7 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
     for (int rank = 0; rank < size_; ++rank) {
       lane.inputs[rank] = peer_memory_[rank] + rank_ * longest + begin;
     }
-    reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin, reach.cold);
+    reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin, {reach.cold});
   };
 
   run(longest, inputs.whole(), staged, direct);

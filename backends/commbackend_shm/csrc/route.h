@@ -4,6 +4,9 @@
 // that is slower than writing past the cache and letting the peer read main memory. A scheduler or
 // a hypervisor can move a rank at any time, so the distance is measured in every large turn, as the
 // time to fetch a line that a peer has just written. Each writer chooses for itself.
+//
+// A pair's lines move quickly at any distance (see channel.h), which then only decides whether its
+// reducers prefetch them.
 #pragma once
 
 #include <algorithm>
@@ -15,12 +18,17 @@ namespace shm {
 
 class RouteFinder {
  public:
-  explicit RouteFinder(Route route)
-      : measures_(route == Route::kAuto && has_dies()),
-        score_(route == Route::kMemory ? kSure : 0) {}
+  RouteFinder(Route route, bool is_pair)
+      : route_(route), is_pair_(is_pair), measures_(route == Route::kAuto && has_dies()) {}
 
-  bool via_memory(size_t bytes) const { return bytes >= kLeastBytes && 2 * score_ > kSure; }
-  bool wants_sample(size_t bytes) const { return measures_ && bytes >= kLeastBytes; }
+  bool via_memory(size_t bytes) const {
+    return bytes >= kLeastBytes && (route_ == Route::kMemory || (!is_pair_ && is_far()));
+  }
+  // Whether the hardware's prefetcher fetches a peer's lines faster than a reducer's help would.
+  bool keeps_up_unaided(size_t bytes) const { return measures_ && bytes >= kLongRun && !is_far(); }
+  bool wants_sample(size_t bytes, bool reduces) const {
+    return measures_ && (is_pair_ ? reduces && bytes >= kLongRun : bytes >= kLeastBytes);
+  }
 
   void sample(const Word& peers_line) {
     const auto start = Clock::now(), before = Clock::now();
@@ -30,9 +38,11 @@ class RouteFinder {
   }
 
  private:
-  static constexpr size_t kLeastBytes = 32 << 10;
+  static constexpr size_t kLeastBytes = 32 << 10, kLongRun = 256 << 10;
   static constexpr std::chrono::nanoseconds kFar{65};  // near is about 25, and far over 100
   static constexpr int kSure = 7;                      // so that one stray sample changes nothing
+
+  bool is_far() const { return 2 * score_ > kSure; }
 
   static bool has_dies() {
 #if defined(__x86_64__)
@@ -42,8 +52,9 @@ class RouteFinder {
 #endif
   }
 
-  bool measures_;
-  int score_;
+  Route route_;
+  bool is_pair_, measures_;
+  int score_ = 0;
 };
 
 }  // namespace shm
