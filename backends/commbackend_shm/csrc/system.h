@@ -53,7 +53,7 @@ bool spin_until(Ready ready, Host& host, bool crowded) {
   const bool background = host.in_background();
   const auto spin = crowded ? 0us : background ? 30us : 50us;
   // In a virtual machine an idle core is given away, and can take milliseconds to get back.
-  const auto stay_awake = background ? spin : 8000us;
+  const auto stay_awake = background ? spin : crowded ? 1000us : 8000us;
   host.will_block();
   for (const auto start = Clock::now(); !ready();) {
     const auto waited = Clock::now() - start;
