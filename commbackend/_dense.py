@@ -119,7 +119,9 @@ def is_freed(tensor: Tensor) -> bool:
     """Whether its storage was resized to nothing, as FSDP does. Its address is then its offset."""
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_xpu):  # a lazy tensor has no address
         return False
-    return tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+    return (
+        tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize) and tensor.numel() > 0
+    )
 
 
 def share_elements(tensors: Sequence[Tensor]) -> bool:

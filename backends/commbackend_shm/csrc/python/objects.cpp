@@ -151,7 +151,8 @@ std::optional<Dense> read_by_attributes(nb::handle tensor, bool flat_only) try {
 // mostly far above any offset, which saves asking.
 bool is_freed(nb::handle tensor, const Dense& dense) {
   const uint64_t address = reinterpret_cast<uintptr_t>(dense.span.data);
-  return address < uint64_t{1} << 38 && dense.span.size &&
+  if (address >= uint64_t{1} << 38 || !dense.span.size) return false;
+  return !address ||
          address == nb::cast<uint64_t>(tensor.attr("storage_offset")()) * size_of(dense.dtype);
 }
 
