@@ -15,7 +15,7 @@ from . import _calls as calls
 from ._arithmetic import dtype_name
 from ._calls import Call
 from ._checks import Checks
-from ._errors import CommError, MismatchError, PeerError, name_ranks
+from ._errors import CommError, MismatchError, PeerError, mismatch, name_ranks
 from ._group import Group
 from ._objects import Exchange
 from ._observers import Observer
@@ -178,16 +178,12 @@ def _mismatch(group: Group, signatures: Mapping[int, Signature]) -> CommError | 
     if not differing and not misfits:
         return None
     aspects = ["op"] if "op" in differing else differing + ["sizes"] * bool(misfits)
-    alike: dict[str, list[int]] = {}
-    for rank, signature in signatures.items():
-        alike.setdefault(_located(signature), []).append(rank)
-    lines = [f"a call on group {group.group_name!r} differs between ranks in {', '.join(aspects)}"]
-    lines += [f"{name_ranks(ranks)}: {text}" for text, ranks in alike.items()]
-    lines += misfits[:8]
+    heading = f"a call on group {group.group_name!r} differs between ranks in {', '.join(aspects)}"
+    error = mismatch(heading, list(signatures), map(_located, signatures.values()))
+    lines = [str(error), *misfits[:8]]
     if aspects == ["call site"]:
         lines.append("If that is intended, set COMMBACKEND_DEBUG_SITES=0 or debug_sites=false.")
-    usual = max(alike.values(), key=len)
-    return MismatchError("\n  ".join(lines), [rank for rank in signatures if rank not in usual])
+    return MismatchError("\n  ".join(lines), error.ranks)
 
 
 def _misfits(signatures: Mapping[int, Signature]) -> Iterator[str]:
