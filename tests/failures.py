@@ -7,10 +7,11 @@ import commbackend as cb
 
 
 def error_of(call, group):
-    """The call's error, which the next call must repeat at once."""
+    """The call's error, which later calls must repeat at once."""
     with pytest.raises(cb.CommError) as first:
         call(group)
-    with pytest.raises(first.type) as later:
-        group.all_reduce(torch.ones(1))
-    assert str(later.value) == str(first.value)
+    for repeat in (lambda: group.all_reduce(torch.ones(1)), group.barrier):
+        with pytest.raises(first.type) as later:
+            repeat()
+        assert str(later.value) == str(first.value)
     return first.value
