@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import itertools
+import os
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -114,7 +115,8 @@ class AcceleratorBackend(TorchBackend):
         # A launcher can show each rank only its own device.
         index = self.local_rank % runtime.device_count()
         identity = getattr(runtime.get_device_properties(index), "uuid", None)
-        claims = self.share(f"{identity or self.local_rank} on {socket.gethostname()}")
+        host = os.environ.get("NCCL_HOSTID") or socket.gethostname()  # as NCCL tells hosts apart
+        claims = self.share(f"{identity or self.local_rank} on {host}")
         for rank, claim in enumerate(claims):
             if (first := claims.index(claim)) != rank:
                 pair = self.ranks[first], self.ranks[rank]
