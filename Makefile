@@ -15,10 +15,10 @@ BUILT := CMakeLists.txt $(shell find backends/commbackend_shm/csrc) $(wildcard b
 PYTEST := $(BIN)/python -m pytest
 # Environments with another torch or an MPI. They are large, so they outlive a checkout.
 ENVIRONMENTS ?= $(HOME)/.cache/commbackend-envs
-TORCH ?= 2.14.1
+TORCH ?= 2.13.0
 FAULTS ?= 1000
 # What proves the core and the bridge on an older torch, in under a minute.
-CORE_TESTS := tests/test_values.py tests/test_bridge_calls.py tests/test_shared_world.py
+CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_shared_world.py
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
 	test-xla test-ipex test-torch test-slow test-packaging
@@ -45,11 +45,11 @@ test-upstream test-hosts test-slow: test-%: $(PACKAGE)
 
 test-mpi: $(PACKAGE)
 	VENV=$(abspath $(VENV)) tests/environments/mpi.sh .venv-mpi
-	$(PYTEST) -m mpi tests/test_mpi.py $(ARGS)
+	$(PYTEST) -m mpi tests/backends/mpi $(ARGS)
 
 test-xla test-ipex: test-%:
 	tests/environments/$*.sh $(ENVIRONMENTS)/$*
-	$(ENVIRONMENTS)/$*/bin/pytest -m $* tests/$* $(ARGS)
+	$(ENVIRONMENTS)/$*/bin/pytest -m $* tests/backends/$* $(ARGS)
 	$(ENVIRONMENTS)/$*/bin/pytest $(CORE_TESTS) $(ARGS)
 
 test-torch:
@@ -63,7 +63,7 @@ test-packaging: $(TOOLS)
 	tests/environments/packaging.sh $(abspath $(BIN))/python
 
 chaos: $(PACKAGE)
-	$(BIN)/python tests/chaos.py $(FAULTS)
+	$(BIN)/python tests/backends/shm/chaos.py $(FAULTS)
 
 lint: $(PACKAGE)
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from commbackend.testing._cases import CASES
 from commbackend.testing._launch import launch
 
 ROOT = Path(__file__).parents[1]
-sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests" / "xla")]
+sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests" / "backends" / "xla")]
 
 # Where each backend's results come from, and the hardware that it has never run on.
 BACKENDS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "plugin"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "plugin"
 SPEC = "Sockets( buffer = 128KiB )"
 
 # One script, since each start of the environment's Python pays for importing torch twice.

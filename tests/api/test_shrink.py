@@ -128,7 +128,7 @@ def test_without_its_store_it_says_what_to_do(processes):
 
 
 def test_the_example_finishes_its_training():
-    example = Path(__file__).parents[1] / "examples" / "survive_a_crash.py"
+    example = Path(__file__).parents[2] / "examples" / "survive_a_crash.py"
     output = subprocess.check_output([sys.executable, example], text=True)
     assert "rank 2 died" in output
     assert "finished 40 steps on 2 ranks; the weights match a single process" in output

@@ -12,7 +12,7 @@ import torch
 import commbackend as cb
 from commbackend.testing import check_group
 
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
 from hosts import compare
 from namespaces import make_hosts
 

@@ -9,7 +9,7 @@ import pytest
 
 import commbackend as cb
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {
     f"{page.name}:{text.count(chr(10), 0, match.start()) + 1}": match[1]

@@ -11,7 +11,7 @@ import torch
 import commbackend as cb
 from commbackend.testing import run_ranks
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def both_examples(folder):

@@ -141,7 +141,7 @@ def test_one_process_without_a_launcher(processes):
 
 
 def test_the_manuals_script(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs" / "xla.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "xla.md").read_text()
     (script := tmp_path / "train.py").write_text(re.search(r"```py\n(.*?)```", manual, re.S)[1])
     for name, value in environment(4).items():
         monkeypatch.setenv(name, value)

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 TESTS = Path(__file__).parent
-sys.path.append(str(TESTS.parent / "benchmarks"))
+sys.path.append(str(TESTS.parents[2] / "benchmarks"))
 from namespaces import INTERFACE, make_hosts  # noqa: E402
 
 pytestmark = pytest.mark.mpi
 
-ENVIRONMENTS = Path(os.environ.get("MPI_ENVIRONMENTS", TESTS.parent / ".venv-mpi")).absolute()
+ENVIRONMENTS = Path(os.environ.get("MPI_ENVIRONMENTS", TESTS.parents[2] / ".venv-mpi")).absolute()
 OPEN_MPI = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
 HYDRA = "-launcher fork -hosts 127.0.0.1 -iface lo"
 # These keep each library on this host's shared memory.

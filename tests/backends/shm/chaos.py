@@ -3,7 +3,7 @@
 Each call must end with the right value or the right error. The seed decides the calls, the fault
 and its delay; where exactly it strikes is up to the kernel's timer.
 
-    python tests/chaos.py FAULTS [FIRST_SEED]
+    python tests/backends/shm/chaos.py FAULTS [FIRST_SEED]
 """
 
 import collections
