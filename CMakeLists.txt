@@ -12,8 +12,8 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
 
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NOMINSIZE NB_DOMAIN commbackend
-    backends/commbackend_shm/csrc/python/module.cpp backends/commbackend_shm/csrc/python/objects.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS backends/commbackend_shm/csrc/python/*.cpp)
+  nanobind_add_module(_core NOMINSIZE NB_DOMAIN commbackend ${binding_sources})
   target_link_libraries(_core PRIVATE shm_core)
   install(TARGETS _core LIBRARY DESTINATION commbackend_shm)
 endif()

@@ -1,7 +1,7 @@
 // Seeded random programs. Every value is a function of where it came from, so each rank can work
 // out what it should hold.
 #include "harness.h"
-#include "simd.h"
+#include "kernels/simd.h"
 
 namespace shm::test {
 namespace {
@@ -11,11 +11,11 @@ constexpr size_t kSymmetricBytes = 1 << 20;
 
 class Program {
  public:
-  Program(Group& group, int rank, Host& host, const Mapping* symmetric, size_t most)
+  Program(Group& group, int rank, WaitHooks& hooks, const Mapping* symmetric, size_t most)
       : group_(group),
         rank_(rank),
         size_(group.config().size()),
-        host_(host),
+        hooks_(hooks),
         symmetric_(symmetric),
         most_(most),
         random_(size_) {}
@@ -81,59 +81,59 @@ class Program {
 
   void all_reduce() {
     const Span data = fill(source(count_), 0);
-    group_.all_reduce(data, kType, ReduceOp::kSum, host_);
+    group_.all_reduce(data, kType, ReduceOp::kSum, hooks_);
     expect_sum(data, 0);
   }
   void reduce() {
     const Span data = fill(source(count_), 0);
-    group_.reduce(data, kType, ReduceOp::kSum, root_, host_);
+    group_.reduce(data, kType, ReduceOp::kSum, root_, hooks_);
     rank_ == root_ ? expect_sum(data, 0) : expect(data, rank_, 0);
   }
   void coalesced() {
     std::vector<Span> tensors;
     for (int part = 0; part < 5; ++part) tensors.push_back(fill(blank(length(0, part)), part));
-    group_.all_reduce_coalesced(tensors, kType, ReduceOp::kSum, host_);
+    group_.all_reduce_coalesced(tensors, kType, ReduceOp::kSum, hooks_);
     for (int part = 0; part < 5; ++part) expect_sum(tensors[part], part);
   }
   void reduce_scatter() {
     const Parts inputs = parts(true, [&](int to) { return length(0, to); });
     const Span output = !uneven_ && call_ % 2 ? inputs[rank_] : blank(length(0, rank_));
-    group_.reduce_scatter(output, inputs, kType, ReduceOp::kSum, host_);
+    group_.reduce_scatter(output, inputs, kType, ReduceOp::kSum, hooks_);
     expect_sum(output, rank_);
   }
   void broadcast() {
     const Span data = fill(source(count_), 0);
-    group_.broadcast(data, kType, root_, host_);
+    group_.broadcast(data, kType, root_, hooks_);
     expect(data, root_, 0);
   }
   void all_gather() {
     const Parts outputs = parts(false, [&](int from) { return length(from, 0); });
     const Span input = !uneven_ && call_ % 2 ? outputs[rank_] : source(length(rank_, 0));
-    group_.all_gather(outputs, fill(input, 0), kType, host_);
+    group_.all_gather(outputs, fill(input, 0), kType, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
   }
   void gather() {
     const Parts outputs = rank_ == root_ ? parts(false, [&](int) { return count_; }) : Parts();
-    group_.gather(outputs, fill(source(count_), 0), kType, root_, host_);
+    group_.gather(outputs, fill(source(count_), 0), kType, root_, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
   }
   void scatter() {
     uneven_ = true;  // a scatter's inputs are always a list
     const Parts inputs = rank_ == root_ ? parts(true, [&](int) { return count_; }) : Parts();
     const Span output = blank(count_);
-    group_.scatter(output, inputs, kType, root_, host_);
+    group_.scatter(output, inputs, kType, root_, hooks_);
     expect(output, root_, rank_);
   }
   void all_to_all() {
     const Parts inputs = parts(true, [&](int to) { return length(rank_, to); });
     const Parts outputs = parts(false, [&](int from) { return length(from, rank_); });
-    group_.all_to_all(outputs, inputs, kType, host_);
+    group_.all_to_all(outputs, inputs, kType, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, rank_);
   }
 
   Group& group_;
   const int rank_, size_;
-  Host& host_;
+  WaitHooks& hooks_;
   const Mapping* symmetric_;
   const size_t most_;
   std::mt19937 random_;  // in step on every rank
@@ -148,9 +148,9 @@ void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int
   tuning.simd = available_kernels().back()->name;
   World world(size, tuning);
   const auto symmetric = with_symmetric ? new_memory(size, kSymmetricBytes) : nullptr;
-  world.run([&](Group& group, int rank, Host& host) {
-    if (symmetric) group.add_symmetric(symmetric, host);
-    Program(group, rank, host, symmetric.get(), most).run(calls);
+  world.run([&](Group& group, int rank, WaitHooks& hooks) {
+    if (symmetric) group.add_symmetric(symmetric, hooks);
+    Program(group, rank, hooks, symmetric.get(), most).run(calls);
   });
 }
 

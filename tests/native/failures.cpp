@@ -14,25 +14,26 @@ constexpr DType kType = DType::kFloat32;
 
 TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
   for (const size_t count : {4, 5'000, 600'000}) {
-    World(3, {.lanes = 2}).run([&](Group& group, int rank, Host& host) {
+    World(3, {.lanes = 2}).run([&](Group& group, int rank, WaitHooks& hooks) {
       std::vector<float> values(count + (rank == 2), 1);
-      const auto call = [&] { group.all_reduce(span_of(values), kType, ReduceOp::kSum, host); };
+      const auto call = [&] { group.all_reduce(span_of(values), kType, ReduceOp::kSum, hooks); };
       const Failure failure = failure_of(call);
       CHECK(failure.kind == Kind::kMismatch);
       CHECK(says(failure, "rank 12: all_reduce(SUM, float32, " + std::to_string(count + 1)));
       CHECK(std::ranges::count(values, 1) == std::ssize(values));
-      CHECK(says(failure_of([&] { group.barrier(host); }), failure.what()));
+      CHECK(says(failure_of([&] { group.barrier(hooks); }), failure.what()));
     });
   }
 }
 
 TEST(an_all_to_all_names_the_pair_that_disagrees) {
-  World(3).run([](Group& group, int rank, Host& host) {
+  World(3).run([](Group& group, int rank, WaitHooks& hooks) {
     float in[3], out[4];
     const Span inputs[] = {span_of(in, 1), span_of(in + 1, 1), span_of(in + 2, 1)};
     const Span outputs[] = {span_of(out, 1), span_of(out + 1, 1),
                             span_of(out + 2, 1 + (rank == 1))};
-    const Failure failure = failure_of([&] { group.all_to_all({outputs}, {inputs}, kType, host); });
+    const Failure failure =
+        failure_of([&] { group.all_to_all({outputs}, {inputs}, kType, hooks); });
     CHECK(says(failure, "rank 12: all_to_all sends 1 elements to rank 11"));
     CHECK(says(failure, "rank 11: all_to_all expects 2 elements from rank 12"));
   });
@@ -42,9 +43,9 @@ TEST(a_rank_that_left_or_is_late_is_named) {
   for (const bool leaves : {true, false}) {
     World world(3, {}, leaves ? 60 : 0.05);
     if (leaves) world.groups[1].reset();
-    world.run([&](Group& group, int rank, Host& host) {
+    world.run([&](Group& group, int rank, WaitHooks& hooks) {
       if (rank == 1) return;
-      const Failure failure = failure_of([&] { group.barrier(host); });
+      const Failure failure = failure_of([&] { group.barrier(hooks); });
       CHECK(failure.kind == (leaves ? Kind::kPeer : Kind::kTimeout));
       CHECK(std::ranges::count(failure.ranks, 11) == 1);
     });
@@ -52,11 +53,11 @@ TEST(a_rank_that_left_or_is_late_is_named) {
 }
 
 TEST(an_interrupt_ends_the_call_here_and_on_the_peers) {
-  struct ImpatientHost final : Host {
+  struct ImpatientHooks final : WaitHooks {
     bool interrupted() override { return true; }
   };
-  World(3).run([](Group& group, int rank, Host& host) {
-    ImpatientHost impatient;
+  World(3).run([](Group& group, int rank, WaitHooks& hooks) {
+    ImpatientHooks impatient;
     if (rank == 0) {
       try {
         group.barrier(impatient);
@@ -64,7 +65,7 @@ TEST(an_interrupt_ends_the_call_here_and_on_the_peers) {
       } catch (const Interrupted&) {
       }
     } else if (rank == 1) {
-      CHECK(says(failure_of([&] { group.barrier(host); }), "rank 10 was interrupted"));
+      CHECK(says(failure_of([&] { group.barrier(hooks); }), "rank 10 was interrupted"));
     }
   });
 }
@@ -73,14 +74,14 @@ TEST(closing_wakes_the_threads_that_wait) {
   World world(2);
   Group& group = *world.groups[0];
   float value;
-  const auto receive = group.mailbox().start(false, span_of(&value, 1), kType, 1, 0);
-  PlainHost host;
+  const auto receive = group.p2p().start(false, span_of(&value, 1), kType, 1, 0);
+  NoHooks hooks;
   std::jthread in_collective(
-      [&] { CHECK(says(failure_of([&] { group.barrier(host); }), "destroyed")); });
+      [&] { CHECK(says(failure_of([&] { group.barrier(hooks); }), "destroyed")); });
   std::jthread in_receive(
-      [&] { CHECK(says(failure_of([&] { group.mailbox().wait(*receive, host); }), "destroyed")); });
+      [&] { CHECK(says(failure_of([&] { group.p2p().wait(*receive, hooks); }), "destroyed")); });
   std::this_thread::sleep_for(kTick);
-  group.mailbox().close();
+  group.p2p().close();
 }
 
 TEST(a_file_that_could_fault_is_refused) {
@@ -101,21 +102,24 @@ TEST(a_file_that_could_fault_is_refused) {
 // judge of whether rank 0 stays within its bounds.
 
 TEST(corrupt_notes_fail_the_group) {
-  const Note accepted_offer{Note::kOffer, kType, 0, 0, 5, 16};
-  for (const Note bad :
-       {Note{Note::kData, kType, kCells, 0, 5, 16}, Note{Note::kData, kType, 0, 0, 5, 1 << 30},
-        Note{Note::kData, kType, 0, 0, 6, 16}, Note{Note::kAccept, kType, 0, 0, 5, 0},
-        Note{Note::kOffer, DType(200), 0, 0, 7, 16}, Note{Note::Kind(9), kType, 0, 0, 5, 16}}) {
+  const ControlMessage accepted_offer{ControlMessage::kOffer, kType, 0, 0, 5, 16};
+  for (const ControlMessage bad :
+       {ControlMessage{ControlMessage::kData, kType, kFragments, 0, 5, 16},
+        ControlMessage{ControlMessage::kData, kType, 0, 0, 5, 1 << 30},
+        ControlMessage{ControlMessage::kData, kType, 0, 0, 6, 16},
+        ControlMessage{ControlMessage::kAccept, kType, 0, 0, 5, 0},
+        ControlMessage{ControlMessage::kOffer, DType(200), 0, 0, 7, 16},
+        ControlMessage{ControlMessage::Kind(9), kType, 0, 0, 5, 16}}) {
     World world(2);
     std::vector<float> values(4);
-    Mailbox& mailbox = world.groups[0]->mailbox();
-    const auto receive = mailbox.start(false, span_of(values), kType, 1, 0);
+    P2PEngine& p2p = world.groups[0]->p2p();
+    const auto receive = p2p.start(false, span_of(values), kType, 1, 0);
     Ring& ring = Segment(world.memory, 2, {}).ring(1, 0);
     ring.notes[0] = accepted_offer;
     ring.notes[1] = bad;
     ring.written = 2;
-    PlainHost host;
-    CHECK(says(failure_of([&] { mailbox.wait(*receive, host); }), "rank 11 wrote a corrupt note"));
+    NoHooks hooks;
+    CHECK(says(failure_of([&] { p2p.wait(*receive, hooks); }), "rank 11 wrote a corrupt note"));
   }
 }
 
@@ -129,25 +133,25 @@ TEST(a_corrupt_header_or_failure_record_is_still_reported) {
     std::memset(&bad.failure, 0x7f, sizeof(FailureRecord));
     slot.flag = 2;
     if (in_record) segment.control(0).first_failure = 2;
-    PlainHost host;
-    const Failure failure = failure_of([&] { world.groups[0]->barrier(host); });
+    NoHooks hooks;
+    const Failure failure = failure_of([&] { world.groups[0]->barrier(hooks); });
     CHECK(in_record ? failure.ranks.size() == kMaxRanks : says(failure, "an unreadable call"));
   }
 }
 
 TEST(a_symmetric_offset_out_of_bounds_is_not_followed) {
   World world(2, {}, 0.05);
-  PlainHost host;
+  NoHooks hooks;
   const size_t bytes = 64 << 10;
   const auto symmetric = new_memory(2, bytes);
-  world.groups[0]->add_symmetric(symmetric, host);
+  world.groups[0]->add_symmetric(symmetric, hooks);
   Slot& slot = Segment(world.memory, 2, {}).control(1).lanes[0].slots[1];
   const uint64_t address[] = {1, uint64_t{1} << 40};
   slot.header = {Collective::kAllReduce, kType, ReduceOp::kSum, -1, bytes / 4};
   std::memcpy(slot.payload, address, sizeof(address));
   slot.flag = 2;
   const Failure failure = failure_of([&] {
-    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kType, ReduceOp::kSum, host);
+    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kType, ReduceOp::kSum, hooks);
   });
   CHECK(failure.kind == Kind::kTimeout);  // it fell back on staging, which rank 1 never joins
 }

@@ -41,13 +41,13 @@ World::World(int size, Tuning tuning, double timeout)
     groups.push_back(std::make_unique<Group>(memory, config));
 }
 
-void World::run(const std::function<void(Group&, int, Host&)>& body) {
+void World::run(const std::function<void(Group&, int, WaitHooks&)>& body) {
   std::vector<std::jthread> threads;
   for (size_t rank = 0; rank < groups.size(); ++rank) {
     if (!groups[rank]) continue;
     threads.emplace_back([&, rank] {
-      PlainHost host;
-      body(*groups[rank], rank, host);
+      NoHooks hooks;
+      body(*groups[rank], rank, hooks);
     });
   }
 }

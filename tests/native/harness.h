@@ -4,7 +4,7 @@
 #include <random>
 #include <string>
 
-#include "group.h"
+#include "collectives/group.h"
 
 namespace shm::test {
 
@@ -26,7 +26,7 @@ struct World {
   explicit World(int size, Tuning tuning = {}, double timeout = 60);
 
   // Runs `body` for each rank on a thread of its own.
-  void run(const std::function<void(Group& group, int rank, Host& host)>& body);
+  void run(const std::function<void(Group& group, int rank, WaitHooks& hooks)>& body);
 
   std::shared_ptr<Mapping> memory;
   std::vector<std::unique_ptr<Group>> groups;

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "harness.h"
-#include "simd.h"
+#include "kernels/simd.h"
 
 namespace shm::test {
 namespace {

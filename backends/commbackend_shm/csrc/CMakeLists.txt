@@ -1,14 +1,14 @@
-# The core, without Python or torch.
+# The core, without Python or torch. A folder includes only from those listed before it:
+# base, kernels, sync, p2p, collectives, python.
 find_package(Threads REQUIRED)
 
-add_library(shm_core STATIC
-  all_gather.cpp all_reduce.cpp all_to_all.cpp channel.cpp coalesced.cpp group.cpp lanes.cpp
-  mailbox.cpp mapping.cpp mismatch.cpp reduce_scatter.cpp roster.cpp simd.cpp system.cpp)
+file(GLOB shm_sources CONFIGURE_DEPENDS base/*.cpp sync/*.cpp p2p/*.cpp collectives/*.cpp)
+add_library(shm_core STATIC ${shm_sources} kernels/simd.cpp)
 set(shm_targets shm_core)
 
 # kernels.cpp is compiled once per instruction set, and simd.cpp picks one at run time.
 macro(add_kernels level)
-  add_library(shm_kernels_${level} OBJECT kernels.cpp)
+  add_library(shm_kernels_${level} OBJECT kernels/kernels.cpp)
   target_compile_definitions(shm_kernels_${level} PRIVATE SHM_KERNELS=${level}_kernels)
   target_compile_options(shm_kernels_${level} PRIVATE -ffp-contract=off ${ARGN})
   target_sources(shm_core PRIVATE $<TARGET_OBJECTS:shm_kernels_${level}>)
@@ -26,9 +26,9 @@ endif()
 
 foreach(target IN LISTS shm_targets)
   target_compile_features(${target} PUBLIC cxx_std_20)
+  target_include_directories(${target} PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_options(${target} PRIVATE -Wall -Wextra)
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 endforeach()
-target_include_directories(shm_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shm_core PUBLIC Threads::Threads)

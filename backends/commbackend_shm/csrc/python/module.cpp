@@ -9,9 +9,9 @@
 #include <cstring>
 #include <optional>
 
-#include "group.h"
-#include "objects.h"
-#include "simd.h"
+#include "collectives/group.h"
+#include "kernels/simd.h"
+#include "python/objects.h"
 
 namespace shm {
 namespace {
@@ -38,9 +38,9 @@ bool is_whole_of(const Dense& whole, const Dense& part, const Config& config) {
 thread_local bool is_worker_thread = false;
 
 // Keeps the GIL through a call that is over sooner than giving it up and taking it back would be.
-class PythonHost final : public Host {
+class PythonHooks final : public WaitHooks {
  public:
-  ~PythonHost() { resume(); }
+  ~PythonHooks() { resume(); }
 
   void will_block() override {
     if (!paused_) paused_ = PyEval_SaveThread();
@@ -84,8 +84,8 @@ class PyGroup {
   bool all_reduce(nb::handle tensor, nb::handle op) {
     const auto dense = read(tensor);
     const auto code = reduce_op_of(op);
-    return dense && can_reduce(dense->dtype, code) && attempt([&](Group& group, Host& host) {
-             group.all_reduce(dense->span, dense->dtype, *code, host);
+    return dense && can_reduce(dense->dtype, code) && attempt([&](Group& group, WaitHooks& hooks) {
+             group.all_reduce(dense->span, dense->dtype, *code, hooks);
            });
   }
 
@@ -107,8 +107,8 @@ class PyGroup {
     const auto code = reduce_op_of(op);
     return dtype && can_reduce(*dtype, code) &&
            std::ranges::adjacent_find(sorted, overlap) == sorted.end() &&
-           attempt([&](Group& group, Host& host) {
-             group.all_reduce_coalesced(spans, *dtype, *code, host);
+           attempt([&](Group& group, WaitHooks& hooks) {
+             group.all_reduce_coalesced(spans, *dtype, *code, hooks);
            });
   }
 
@@ -117,16 +117,16 @@ class PyGroup {
     if (!PyLong_CheckExact(global_root.ptr()) || !nb::try_cast(global_root, wanted)) return false;
     const int root = std::ranges::find(config_.global_ranks, wanted) - config_.global_ranks.begin();
     const auto dense = read(tensor);
-    return dense && root < config_.size() && attempt([&](Group& group, Host& host) {
-             group.broadcast(dense->span, dense->dtype, root, host);
+    return dense && root < config_.size() && attempt([&](Group& group, WaitHooks& hooks) {
+             group.broadcast(dense->span, dense->dtype, root, hooks);
            });
   }
 
   bool all_gather_single(nb::handle output, nb::handle input) {
     const auto whole = read(output, true), part = read(input, true);
     return whole && part && is_whole_of(*whole, *part, config_) &&
-           attempt([&](Group& group, Host& host) {
-             group.all_gather({whole->span, config_.size()}, part->span, part->dtype, host);
+           attempt([&](Group& group, WaitHooks& hooks) {
+             group.all_gather({whole->span, config_.size()}, part->span, part->dtype, hooks);
            });
   }
 
@@ -134,9 +134,9 @@ class PyGroup {
     const auto part = read(output, true), whole = read(input, true);
     const auto code = reduce_op_of(op);
     return whole && part && is_whole_of(*whole, *part, config_) && can_reduce(part->dtype, code) &&
-           attempt([&](Group& group, Host& host) {
+           attempt([&](Group& group, WaitHooks& hooks) {
              group.reduce_scatter(part->span, {whole->span, config_.size()}, part->dtype, *code,
-                                  host);
+                                  hooks);
            });
   }
 
@@ -150,101 +150,109 @@ class PyGroup {
     };
     return out && in && out->dtype == in->dtype && out->span.size == in->span.size &&
            divides(*out) && divides(*in) && !overlap(out->span, in->span) &&
-           attempt([&](Group& group, Host& host) {
-             group.all_to_all({out->span, size}, {in->span, size}, in->dtype, host);
+           attempt([&](Group& group, WaitHooks& hooks) {
+             group.all_to_all({out->span, size}, {in->span, size}, in->dtype, hooks);
            });
   }
 
   // The rest take staged tensors, and raise.
 
-  void raise_failure() { open_group()->roster().throw_if_failed(); }
+  void raise_failure() { open_group()->membership().throw_if_failed(); }
 
   void barrier() {
-    run([](Group& group, Host& host) { group.barrier(host); });
+    run([](Group& group, WaitHooks& hooks) { group.barrier(hooks); });
   }
 
   void skip() {
-    attempt([](Group& group, Host& host) { group.skip(host); });
+    attempt([](Group& group, WaitHooks& hooks) { group.skip(hooks); });
   }
 
   void reduce(nb::handle tensor, nb::handle op, int root) {
     const Dense dense = read_staged(tensor);
     const ReduceOp code = reduce_op_of(op).value();
-    run([&](Group& group, Host& host) { group.reduce(dense.span, dense.dtype, code, root, host); });
+    run([&](Group& group, WaitHooks& hooks) {
+      group.reduce(dense.span, dense.dtype, code, root, hooks);
+    });
   }
 
   void reduce_scatter(nb::handle output, nb::handle inputs, nb::handle op) {
     const Dense own = read_staged(output);
     const std::vector<Span> spans = read_parts(inputs, own.span.size);
     const ReduceOp code = reduce_op_of(op).value();
-    run([&](Group& group, Host& host) {
-      group.reduce_scatter(own.span, {spans}, own.dtype, code, host);
+    run([&](Group& group, WaitHooks& hooks) {
+      group.reduce_scatter(own.span, {spans}, own.dtype, code, hooks);
     });
   }
 
   void all_gather(nb::handle outputs, nb::handle input) {
     const Dense own = read_staged(input);
     const std::vector<Span> spans = read_parts(outputs, own.span.size);
-    run([&](Group& group, Host& host) { group.all_gather({spans}, own.span, own.dtype, host); });
+    run([&](Group& group, WaitHooks& hooks) {
+      group.all_gather({spans}, own.span, own.dtype, hooks);
+    });
   }
 
   void gather(nb::handle outputs, nb::handle input, int root) {
     const Dense own = read_staged(input);
     const std::vector<Span> spans = read_parts(outputs, own.span.size, root);
-    run([&](Group& group, Host& host) { group.gather({spans}, own.span, own.dtype, root, host); });
+    run([&](Group& group, WaitHooks& hooks) {
+      group.gather({spans}, own.span, own.dtype, root, hooks);
+    });
   }
 
   void scatter(nb::handle output, nb::handle inputs, int root) {
     const Dense own = read_staged(output);
     const std::vector<Span> spans = read_parts(inputs, own.span.size, root);
-    run([&](Group& group, Host& host) { group.scatter(own.span, {spans}, own.dtype, root, host); });
+    run([&](Group& group, WaitHooks& hooks) {
+      group.scatter(own.span, {spans}, own.dtype, root, hooks);
+    });
   }
 
   void all_to_all(nb::handle outputs, nb::handle inputs) {
     const Dense own = read_staged(inputs[config_.rank]);
     const std::vector<Span> out = read_parts(outputs, own.span.size),
                             in = read_parts(inputs, own.span.size);
-    run([&](Group& group, Host& host) { group.all_to_all({out}, {in}, own.dtype, host); });
+    run([&](Group& group, WaitHooks& hooks) { group.all_to_all({out}, {in}, own.dtype, hooks); });
   }
 
   std::shared_ptr<Transfer> start(bool is_send, nb::handle tensor, int peer, int tag) {
     const Dense dense = read_staged(tensor);
     std::shared_ptr<Transfer> transfer;
-    run([&](Group& group, Host& host) {
-      host.will_block();
-      transfer = group.mailbox().start(is_send, dense.span, dense.dtype, peer, tag);
+    run([&](Group& group, WaitHooks& hooks) {
+      hooks.will_block();
+      transfer = group.p2p().start(is_send, dense.span, dense.dtype, peer, tag);
     });
     return transfer;
   }
 
   int wait(Transfer& transfer) {
     if (!transfer.done)
-      run([&](Group& group, Host& host) { group.mailbox().wait(transfer, host); });
+      run([&](Group& group, WaitHooks& hooks) { group.p2p().wait(transfer, hooks); });
     return transfer.peer;
   }
 
-  bool poll(Transfer& transfer) { return !group_ || group_->mailbox().poll(transfer); }
+  bool poll(Transfer& transfer) { return !group_ || group_->p2p().poll(transfer); }
 
   std::vector<int> dead_ranks() const {
     std::vector<int> ranks;
     for (int rank = 0; group_ && rank < config_.size(); ++rank) {
-      if (rank != config_.rank && group_->roster().has_died(rank)) ranks.push_back(rank);
+      if (rank != config_.rank && group_->membership().has_died(rank)) ranks.push_back(rank);
     }
     return ranks;
   }
 
   void add_symmetric(const PyMapping& mapping) {
-    run([&](Group& group, Host& host) { group.add_symmetric(mapping.memory, host); });
+    run([&](Group& group, WaitHooks& hooks) { group.add_symmetric(mapping.memory, hooks); });
   }
 
   void abort(nb::handle error_type, const std::string& message, const std::vector<int>& ranks) {
-    if (group_) group_->roster().fail(Failure(kind_of(error_type), message, ranks));
+    if (group_) group_->membership().fail(Failure(kind_of(error_type), message, ranks));
   }
 
   void close() {
     const std::shared_ptr<Group> group = std::move(group_);
     const nb::gil_scoped_release released;
-    if (group) group->mailbox().close();
+    if (group) group->p2p().close();
   }
 
  private:
@@ -272,8 +280,8 @@ class PyGroup {
   void run(Action action) {
     const std::shared_ptr<Group> group = open_group();
     try {
-      PythonHost host;
-      action(*group, host);
+      PythonHooks hooks;
+      action(*group, hooks);
     } catch (const Interrupted&) {
       throw nb::python_error();
     }

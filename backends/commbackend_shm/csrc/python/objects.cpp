@@ -1,4 +1,4 @@
-#include "objects.h"
+#include "python/objects.h"
 
 #include <bit>
 #include <cstring>

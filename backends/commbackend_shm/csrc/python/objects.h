@@ -6,8 +6,8 @@
 #include <optional>
 #include <span>
 
-#include "error.h"
-#include "types.h"
+#include "base/error.h"
+#include "base/types.h"
 
 namespace shm {
 

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "base/types.h"
+
+namespace shm {
+
+inline constexpr int kMaxRanks = 1024;
+inline constexpr int kMaxLanes = 16;
+
+// How staged data reaches a peer: see route.h.
+enum class Route { kAuto, kCache, kMemory };
+
+// Every member of a group must have the same tuning: it decides the layout and the protocol.
+struct Tuning {
+  size_t buffer_bytes = 1 << 20;  // each of a lane's two staging buffers
+  size_t chunk_bytes =
+      128 << 10;  // what a rank hands each peer in a step; twice that if all share it
+  size_t one_shot_bytes = 16 << 10;  // the largest all-reduce that every rank computes whole
+  size_t lane_bytes = 1 << 20;       // the least work that is worth another thread
+  size_t stream_bytes = 8 << 20;     // a rank's share of the last-level cache
+  int lanes = 1;
+  std::string simd = "baseline";
+  Route route = Route::kAuto;
+};
+
+struct Config {
+  int rank = 0;
+  std::vector<int> global_ranks;  // the members, as messages name them
+  std::string name;
+  std::chrono::duration<double> timeout{60};
+  bool crowded = false;  // the ranks outnumber their cores
+  Tuning tuning;
+
+  int size() const { return static_cast<int>(global_ranks.size()); }
+};
+
+}  // namespace shm

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "base/types.h"
+
+namespace shm {
+
+// A nameless file of zeros whose size is sealed. The caller closes it.
+int create_memory_file(size_t bytes);
+
+// A shared mapping of a memory file that holds one equal region per rank.
+class Mapping {
+ public:
+  // Throws unless the file is large enough and sealed against shrinking, so no access can fault.
+  Mapping(int fd, int regions, size_t region_bytes);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+  Mapping& operator=(const Mapping&) = delete;
+
+  byte* region(int rank) const { return base_ + rank * region_bytes_; }
+  int regions() const { return regions_; }
+  size_t region_bytes() const { return region_bytes_; }
+
+  // Keeps a forked child, such as a data loader, from holding the memory after the group's end.
+  void hide_from_children();
+
+ private:
+  int regions_;
+  size_t region_bytes_, total_bytes_;
+  byte* base_;
+};
+
+}  // namespace shm

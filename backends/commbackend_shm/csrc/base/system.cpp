@@ -1,0 +1,39 @@
+#include "base/system.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+namespace shm {
+
+static_assert(sizeof(Word) == sizeof(uint32_t) && Word::is_always_lock_free);
+
+void futex_wait(Word& word, uint32_t seen, std::chrono::nanoseconds limit) {
+  const timespec time{limit.count() / 1'000'000'000, limit.count() % 1'000'000'000};
+  syscall(SYS_futex, &word, FUTEX_WAIT, seen, &time, nullptr, 0);
+}
+
+void futex_wake_all(Word& word) {
+  syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+std::thread start_thread(const char* name, std::function<void()> body) {
+  struct BlockedSignals {  // a new thread inherits the mask
+    BlockedSignals() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &before);
+    }
+    ~BlockedSignals() { pthread_sigmask(SIG_SETMASK, &before, nullptr); }
+    sigset_t before;
+  } blocked;
+  std::thread thread(std::move(body));
+  pthread_setname_np(thread.native_handle(), name);
+  return thread;
+}
+
+}  // namespace shm

@@ -1,0 +1,70 @@
+// The thin layer over Linux and the CPU.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <thread>
+
+namespace shm {
+
+using Clock = std::chrono::steady_clock;
+using Word = std::atomic<uint32_t>;
+
+// How often a sleeping wait looks at the peers, the deadline and the caller's signals.
+inline constexpr std::chrono::milliseconds kTick{20};
+
+// Sleeps while `word` holds `seen`, until it is woken or `limit` has passed.
+void futex_wait(Word& word, uint32_t seen, std::chrono::nanoseconds limit);
+void futex_wake_all(Word& word);
+
+// A thread that takes no signals: they must reach the thread that can act on them.
+std::thread start_thread(const char* name, std::function<void()> body);
+
+inline void cpu_relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb" ::: "memory");  // `yield` does nothing on most cores
+#endif
+}
+
+// What the embedding program does around a wait. One object serves one call.
+class WaitHooks {
+ public:
+  // The call is about to take a while. It can be told more than once.
+  virtual void will_block() {}
+  virtual bool interrupted() { return false; }
+  // Whether the calling thread shares its core with the program's real work.
+  virtual bool in_background() const { return false; }
+
+ protected:
+  ~WaitHooks() = default;
+};
+
+struct NoHooks final : WaitHooks {};
+
+// The waking part of a wait: polls until `ready`, and returns false once it is time to sleep.
+// `crowded` says that the ranks outnumber the cores, so that spinning keeps a peer from running.
+template <class Ready>
+bool spin_until(Ready ready, WaitHooks& hooks, bool crowded) {
+  using namespace std::chrono_literals;
+  const bool background = hooks.in_background();
+  const auto spin = crowded ? 0us : background ? 30us : 50us;
+  // In a virtual machine an idle core is given away, and can take milliseconds to get back.
+  const auto stay_awake = background ? spin : crowded ? 1000us : 8000us;
+  hooks.will_block();
+  for (const auto start = Clock::now(); !ready();) {
+    const auto waited = Clock::now() - start;
+    if (waited >= stay_awake) return false;
+    if (waited < spin) {
+      cpu_relax();
+    } else {
+      std::this_thread::yield();
+    }
+  }
+  return true;
+}
+
+}  // namespace shm

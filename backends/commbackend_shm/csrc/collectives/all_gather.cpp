@@ -1,0 +1,70 @@
+// All-gather, gather and broadcast: a rank offers the same bytes to all, a chunk each step, and
+// takes what it wants of the others' offers. While the peers read one chunk, it writes the next.
+#include "collectives/group.h"
+
+namespace shm {
+
+// `output(rank)` is where that rank's offer goes; it is empty if this rank does not want it.
+template <class Output>
+void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, Output output) {
+  const auto staged = [&](Lane& lane, size_t at, size_t end) {
+    Channel& channel = lane.channel;
+    do {
+      const size_t width = std::min(chunk_bytes_, end - at);
+      const Span part = offer.clip(at, width);
+      const auto keep_own = [&] { lane.copy(output(rank_).clip(at, width), part.data, policy); };
+      channel.next_step();
+      lane.stage(channel.outbox(rank_, width), part, policy);
+      // In the first step nothing is written before the ranks' calls are known to agree.
+      const bool early = !channel.announcing();
+      if (early) keep_own();
+      lane.sync(width);
+      if (!early) keep_own();
+      for (int hop = 1; hop < size_; ++hop) {
+        const int peer = peer_at(hop);
+        lane.unstage(output(peer).clip(at, width), channel.outbox(peer, width), policy,
+                     /*one_way=*/!offer.size);
+      }
+      at += width;
+    } while (at < end);
+  };
+
+  const auto direct = [&](Lane& lane, size_t begin, size_t end) {
+    for (int hop = 0; hop < size_; ++hop) {
+      const int peer = peer_at(hop);
+      lane.copy(output(peer).clip(begin, end - begin), peer_memory_[peer] + begin, policy);
+    }
+  };
+
+  run(longest, shared, staged, direct);
+}
+
+void Group::all_gather(Parts outputs, Span input, DType dtype, WaitHooks& hooks) {
+  const size_t longest = outputs.longest();
+  const Header header{Collective::kAllGather,   dtype,           {}, kEveryRank,
+                      longest / size_of(dtype), outputs.digest()};
+  const Scope scope(*this, header, hooks);
+  spread(input, longest, header.sizes ? Span{} : input, cache_policy(longest * (size_ + 1)),
+         [&](int rank) { return outputs[rank]; });
+}
+
+void Group::gather(Parts outputs, Span input, DType dtype, int root, WaitHooks& hooks) {
+  check_root(root);
+  const Scope scope(*this, {Collective::kGather, dtype, {}, root, input.size / size_of(dtype)},
+                    hooks);
+  spread(input, input.size, input, cache_policy(input.size * (size_ + 1)),
+         [&](int rank) { return outputs[rank]; });
+}
+
+void Group::broadcast(Span data, DType dtype, int root, WaitHooks& hooks) {
+  check_root(root);
+  const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
+  const Scope scope(*this, header, hooks);
+  CachePolicy policy = cache_policy(data.size);
+  // A single receiver has memory bandwidth to spare, so streaming pays only later.
+  if (size_ == 2) policy.past_cache = cache_policy(data.size / 4).past_cache;
+  spread(rank_ == root ? data : Span{}, data.size, data, policy,
+         [&](int rank) { return rank == root ? data : Span{}; });
+}
+
+}  // namespace shm

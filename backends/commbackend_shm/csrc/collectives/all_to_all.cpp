@@ -1,0 +1,160 @@
+// All-to-all and scatter: in each step a rank publishes a slice for each peer, and takes the slice
+// that each peer published for it.
+//
+// In an all-to-all no rank knows the others' sizes. Each header gives the rank's longest part,
+// which tells how its first slices lie and how many steps there are. It also carries the digests of
+// what the rank sends, less those of what it expects: over all ranks these cancel if, and in
+// practice only if, every pair agrees. So no rank reads the whole table of sizes, unless it has to
+// explain it.
+#include <cstring>
+
+#include "collectives/group.h"
+#include "sync/mismatch.h"
+
+namespace shm {
+namespace {
+
+uint64_t pair_digest(int from, int to, size_t bytes) {
+  return mix(mix(0, from * kMaxRanks + to), bytes);
+}
+
+}  // namespace
+
+// `output(rank)` is where that rank's part goes. `settle()` runs in the step that announced the
+// headers, and gives the longest part of any rank.
+template <class Output, class Settle>
+void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle settle) {
+  const auto slice = [&](Lane& lane, int from, int to, size_t width) {
+    return lane.channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
+  };
+  const auto give = [&](Lane& lane, size_t at, size_t width) {
+    lane.channel.next_step();
+    for (int hop = 1; hop < size_; ++hop) {
+      const Span part = inputs[peer_at(hop)].clip(at, width);
+      lane.stage(slice(lane, rank_, peer_at(hop), width), part, policy);
+    }
+    lane.sync(width);
+  };
+  const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
+    lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), policy,
+                 /*one_way=*/!inputs[peer].size);
+  };
+  const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
+    lane.copy(output(rank_).clip(at, width), inputs[rank_].clip(at, width).data, policy);
+  };
+
+  Lane& first = lanes_[0];
+  size_t done = 0, longest;
+  if (symmetric_count_) {
+    const bool direct = locate(inputs.whole());
+    longest = settle();
+    if (direct && longest == inputs.longest()) {
+      hooks_->will_block();
+      split(0, longest, [&](Lane& lane, size_t begin, size_t end) {
+        for (int hop = 0; hop < size_; ++hop) {
+          const int peer = peer_at(hop);
+          lane.copy(output(peer).clip(begin, end - begin),
+                    peer_memory_[peer] + rank_ * longest + begin, policy);
+        }
+      });
+      return first.channel.barrier();
+    }
+  } else {
+    const size_t element_bytes = size_of(call_.header.dtype);
+    const auto first_width = [&](const Header& header) {
+      return std::min<uint64_t>(slice_bytes_ / element_bytes, header.count) * element_bytes;
+    };
+    give(first, 0, first_width(call_.header));
+    longest = settle();
+    keep_own(first, 0, slice_bytes_);
+    for (int hop = 1; hop < size_; ++hop) {
+      const int peer = peer_at(hop);
+      take(first, peer, 0, first_width(first.channel.header(peer)));
+    }
+    done = slice_bytes_;
+  }
+  if (done >= longest) return first.copier.flush();
+
+  hooks_->will_block();
+  split(done, longest, [&](Lane& lane, size_t begin, size_t end) {
+    for (size_t at = begin; at < end; at += slice_bytes_) {
+      const size_t width = std::min(slice_bytes_, end - at);
+      give(lane, at, width);
+      keep_own(lane, at, width);
+      for (int hop = 1; hop < size_; ++hop) take(lane, peer_at(hop), at, width);
+    }
+  });
+}
+
+void Group::scatter(Span output, Parts inputs, DType dtype, int root, WaitHooks& hooks) {
+  check_root(root);
+  const Scope scope(*this, {Collective::kScatter, dtype, {}, root, output.size / size_of(dtype)},
+                    hooks);
+  exchange(
+      inputs, cache_policy(output.size), [&](int rank) { return rank == root ? output : Span{}; },
+      [&] { return output.size; });
+}
+
+void Group::all_to_all(Parts outputs, Parts inputs, DType dtype, WaitHooks& hooks) {
+  Header header{Collective::kAllToAll, dtype, {}, kEveryRank, inputs.longest() / size_of(dtype)};
+  size_t touched = 2 * outputs[rank_].size;
+  for (int hop = 1; hop < size_; ++hop) {
+    const int peer = peer_at(hop);
+    header.sizes += pair_digest(rank_, peer, inputs[peer].size);
+    header.sizes -= pair_digest(peer, rank_, outputs[peer].size);
+    touched += inputs[peer].size + outputs[peer].size;
+  }
+  const Scope scope(*this, header, hooks);
+  exchange(
+      inputs, cache_policy(touched), [&](int rank) { return outputs[rank]; },
+      [&] {
+        uint64_t balance = header.sizes, longest = header.count;
+        for (int hop = 1; hop < size_; ++hop) {
+          const Header theirs = lanes_[0].channel.header(peer_at(hop));
+          balance += theirs.sizes;
+          longest = std::max(longest, theirs.count);
+        }
+        if (balance) throw_unequal_pair(outputs, inputs);
+        return longest * size_of(dtype);
+      });
+}
+
+// Every rank is here. They publish what they send and expect, and each looks for the first pair.
+void Group::throw_unequal_pair(const Parts& outputs, const Parts& inputs) {
+  struct Counts {
+    uint64_t sends, expects;
+  };
+  Channel& channel = lanes_[0].channel;
+  const auto entry = [&](int rank, int peer) {
+    return channel.buffer(rank) + peer * sizeof(Counts);
+  };
+  const auto counts = [&](int rank, int peer) {
+    Counts counts;
+    std::memcpy(&counts, entry(rank, peer), sizeof(counts));
+    return counts;
+  };
+  const size_t element_bytes = size_of(call_.header.dtype);
+  channel.next_step();
+  for (int peer = 0; peer < size_; ++peer) {
+    const Counts own{inputs[peer].size / element_bytes, outputs[peer].size / element_bytes};
+    std::memcpy(entry(rank_, peer), &own, sizeof(own));
+  }
+  channel.sync();
+
+  const auto name = [&](int rank) { return "rank " + std::to_string(config_.global_ranks[rank]); };
+  const std::string heading = mismatch_heading(call_.number, config_);
+  for (int from = 0; from < size_; ++from) {
+    for (int to = 0; to < size_; ++to) {
+      const uint64_t sent = counts(from, to).sends, expected = counts(to, from).expects;
+      if (sent == expected) continue;
+      throw membership_.fail(Failure(
+          Failure::Kind::kMismatch, heading + "\n  " + name(from) + ": all_to_all sends " +
+                                        std::to_string(sent) + " elements to " + name(to) + "\n  " +
+                                        name(to) + ": all_to_all expects " +
+                                        std::to_string(expected) + " elements from " + name(from)));
+    }
+  }
+  throw membership_.fail(Failure(Failure::Kind::kMismatch, heading));
+}
+
+}  // namespace shm

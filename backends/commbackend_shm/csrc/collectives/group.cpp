@@ -1,0 +1,159 @@
+#include "collectives/group.h"
+
+#include <cstring>
+
+#include "kernels/simd.h"
+
+namespace shm {
+namespace {
+
+Config checked(Config config) {
+  const Tuning& tuning = config.tuning;
+  const int size = config.size();
+  if (size < 1 || size > kMaxRanks || config.rank < 0 || config.rank >= size) {
+    throw std::invalid_argument("the rank or the group's size is out of range");
+  }
+  // A buffer holds a line per rank, which is also room for the sizes of an all-to-all.
+  if (tuning.lanes < 1 || tuning.lanes > kMaxLanes || tuning.buffer_bytes < size * kLineBytes ||
+      tuning.chunk_bytes < kLineBytes || tuning.one_shot_bytes > tuning.buffer_bytes ||
+      tuning.lane_bytes < kLineBytes) {
+    throw std::invalid_argument("the tuning is out of range");
+  }
+  return config;
+}
+
+size_t whole_lines(size_t bytes) { return bytes / kLineBytes * kLineBytes; }
+
+}  // namespace
+
+uint64_t Parts::digest() const {
+  uint64_t digest = 0;
+  bool equal = true;
+  for (const Span& part : list_) {
+    digest = mix(digest, part.size);
+    equal &= part.size == list_[0].size;
+  }
+  return equal ? 0 : digest;
+}
+
+Group::Group(std::shared_ptr<Mapping> memory, Config config)
+    : config_(checked(std::move(config))),
+      rank_(config_.rank),
+      size_(config_.size()),
+      kernels_(kernels_named(config_.tuning.simd)),
+      chunk_bytes_(
+          whole_lines(std::min(2 * config_.tuning.chunk_bytes, config_.tuning.buffer_bytes))),
+      slice_bytes_(
+          whole_lines(std::min(config_.tuning.chunk_bytes, config_.tuning.buffer_bytes / size_))),
+      segment_(std::move(memory), size_, config_.tuning),
+      membership_(segment_, config_),
+      p2p_(segment_, membership_, config_),
+      peer_memory_(size_) {
+  for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
+    lanes_.push_back({Channel(segment_, membership_, config_, lane), Copier(kernels_),
+                      RouteSelector(config_.tuning.route, size_ == 2),
+                      std::vector<const byte*>(size_)});
+  }
+}
+
+Group::Scope::Scope(Group& group, const Header& header, WaitHooks& hooks) : group_(group) {
+  group.membership_.throw_if_failed();
+  const std::thread::id self = std::this_thread::get_id();
+  for (std::thread::id other; !group.caller_.compare_exchange_strong(other, self); other = {}) {
+    if (other == self)
+      throw std::logic_error("a signal handler called a collective within another");
+    hooks.will_block();
+    std::this_thread::sleep_for(std::chrono::microseconds(50));
+    group.membership_.throw_if_failed();
+  }
+  if (!group.membership_.healthy()) {  // the call before this one may have stopped half way
+    group.caller_.store({});
+    group.membership_.throw_if_failed();
+  }
+  group.call_.header = header;
+  ++group.call_.number;
+  group.hooks_ = &hooks;
+  group.lanes_[0].channel.open(group.call_, hooks, /*announce=*/true);
+}
+
+Group::Scope::~Scope() { group_.caller_.store({}, std::memory_order_release); }
+
+void Group::barrier(WaitHooks& hooks) {
+  const Scope scope(*this, {}, hooks);
+  lanes_[0].channel.barrier();
+}
+
+void Group::skip(WaitHooks& hooks) {
+  const Scope scope(*this, {}, hooks);
+  ++call_.skipped_calls;
+}
+
+void Group::add_symmetric(const std::shared_ptr<Mapping>& memory, WaitHooks& hooks) {
+  const Scope scope(*this, {}, hooks);
+  std::erase_if(symmetric_, [](const Symmetric& entry) { return entry.memory.expired(); });
+  symmetric_.push_back({++symmetric_count_, memory});
+}
+
+// Takes a step to learn whether every rank's tensor lies in one symmetric allocation.
+bool Group::locate(Span shared) {
+  struct Address {
+    uint64_t id = 0, offset = 0;
+  } own;
+  std::shared_ptr<Mapping> memory;
+  for (const Symmetric& entry : symmetric_) {
+    if (!(memory = entry.memory.lock())) continue;
+    const size_t offset = reinterpret_cast<uintptr_t>(shared.data) -
+                          reinterpret_cast<uintptr_t>(memory->region(rank_));
+    if (offset < memory->region_bytes() && shared.size <= memory->region_bytes() - offset) {
+      own = {entry.id, offset};
+      break;
+    }
+  }
+
+  Channel& channel = lanes_[0].channel;
+  channel.next_step();
+  std::memcpy(channel.outbox(rank_, sizeof(own)), &own, sizeof(own));
+  channel.sync();
+  for (int rank = 0; rank < size_; ++rank) {
+    Address theirs;
+    std::memcpy(&theirs, channel.outbox(rank, sizeof(theirs)), sizeof(theirs));
+    if (!own.id || theirs.id != own.id) return false;
+    if (theirs.offset > memory->region_bytes() - shared.size) return false;
+    peer_memory_[rank] = memory->region(rank) + theirs.offset;
+  }
+  return true;
+}
+
+void Group::split_among(int lanes, size_t begin, size_t end,
+                        const std::function<void(Lane&, size_t, size_t)>& work) {
+  // The other lanes must not start on a call that the ranks disagree about.
+  if (lanes_[0].channel.announcing()) lanes_[0].channel.barrier();
+  const size_t share = whole_lines((end - begin) / lanes);
+  const auto run_lane = [&](int lane) {
+    NoHooks hooks;
+    if (lane) lanes_[lane].channel.open(call_, hooks, /*announce=*/false);
+    finish(lanes_[lane], begin + lane * share, lane + 1 == lanes ? end : begin + (lane + 1) * share,
+           work);
+  };
+  try {
+    pool_.run(lanes, run_lane,
+              [&] { membership_.throw_if_interrupted(describe(call_.header, config_), *hooks_); });
+  } catch (const std::system_error& error) {
+    const int self = config_.global_ranks[rank_];
+    throw membership_.fail(Failure(
+        Failure::Kind::kPeer,
+        "rank " + std::to_string(self) + " could not start a thread: " + error.what(), {self}));
+  }
+}
+
+Reducer Group::reducer(DType dtype, ReduceOp op) const {
+  const Reducer reduce = kernels_.reducer(dtype, op);
+  if (!reduce) throw std::invalid_argument("the reduce op has no meaning for the dtype");
+  return reduce;
+}
+
+void Group::check_root(int root) const {
+  if (root < 0 || root >= size_) throw std::invalid_argument("the root is not in the group");
+}
+
+}  // namespace shm

@@ -1,0 +1,198 @@
+// One rank's view of a group, and its collectives.
+//
+// Every collective blocks. Calls from several threads run one at a time. A call with a part per
+// rank takes `Parts`, and outputs overlap nothing, except that this rank's own part can be in
+// place. Each throws Failure or Interrupted, after which its outputs are undefined, unless the
+// ranks' calls differed: that is found before anything is written.
+#pragma once
+
+#include <algorithm>
+#include <span>
+
+#include "collectives/lanes.h"
+#include "kernels/copier.h"
+#include "p2p/engine.h"
+#include "sync/channel.h"
+#include "sync/route.h"
+
+namespace shm {
+
+// A span per rank: equal parts of one tensor, or separate tensors.
+class Parts {
+ public:
+  Parts() = default;  // all empty
+  Parts(Span whole, int size) : whole_(whole), part_bytes_(whole.size / size) {}
+  Parts(std::span<const Span> list) : list_(list) {}
+
+  Span operator[](int rank) const {
+    return list_.empty() ? Span{whole_.data + rank * part_bytes_, part_bytes_} : list_[rank];
+  }
+  // Empty for separate tensors.
+  Span whole() const { return whole_; }
+  size_t longest() const {
+    return list_.empty() ? part_bytes_ : std::ranges::max(list_, {}, &Span::size).size;
+  }
+  // Zero where the parts are equal.
+  uint64_t digest() const;
+
+ private:
+  Span whole_;
+  size_t part_bytes_ = 0;
+  std::span<const Span> list_;
+};
+
+class Group {
+ public:
+  // `memory` is zeroed, and has `Layout::region_bytes()` per rank. No rank may make a call
+  // before every rank has built its group.
+  Group(std::shared_ptr<Mapping> memory, Config config);
+
+  void barrier(WaitHooks& hooks);
+  void all_reduce(Span data, DType dtype, ReduceOp op, WaitHooks& hooks);
+  void all_reduce_coalesced(std::span<const Span> tensors, DType dtype, ReduceOp op,
+                            WaitHooks& hooks);
+  void reduce(Span data, DType dtype, ReduceOp op, int root, WaitHooks& hooks);
+  void reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, WaitHooks& hooks);
+  void broadcast(Span data, DType dtype, int root, WaitHooks& hooks);
+  void all_gather(Parts outputs, Span input, DType dtype, WaitHooks& hooks);
+  void gather(Parts outputs, Span input, DType dtype, int root, WaitHooks& hooks);
+  void scatter(Span output, Parts inputs, DType dtype, int root, WaitHooks& hooks);
+  void all_to_all(Parts outputs, Parts inputs, DType dtype, WaitHooks& hooks);
+
+  // Counts a call that was switched off, so that a rank that skipped alone is found out.
+  void skip(WaitHooks& hooks);
+
+  // Lets collectives read tensors in `memory` where they lie. Every rank adds the same files in the
+  // same order. The group does not keep the memory alive.
+  void add_symmetric(const std::shared_ptr<Mapping>& memory, WaitHooks& hooks);
+
+  bool can_reduce(DType dtype, ReduceOp op) const { return kernels_.reducer(dtype, op); }
+  const Config& config() const { return config_; }
+  Membership& membership() { return membership_; }
+  P2PEngine& p2p() { return p2p_; }
+
+ private:
+  static constexpr int kEveryRank = -1;  // as a root
+  static constexpr size_t kBucketBytes = 256 << 10;
+
+  // How a call's copies treat the cache, going by the size of its tensors. The fields are `Copy`'s.
+  struct CachePolicy {
+    bool cold, past_cache;
+  };
+
+  struct Lane {
+    Channel channel;
+    Copier copier;
+    RouteSelector route;
+    std::vector<const byte*> inputs;  // a reducer's
+
+    void stage(byte* outbox, Span data, CachePolicy policy) {
+      copier.add({outbox, data.data, data.size, policy.cold, route.via_memory(data.size)});
+    }
+    // `one_way` says that this rank sends nothing back.
+    void unstage(Span output, byte* outbox, CachePolicy policy, bool one_way) {
+      const bool claims = channel.is_pair() && (one_way || policy.cold);
+      copier.add({output.data, outbox, output.size, policy.cold, policy.past_cache, claims});
+    }
+    // From a tensor, which can be the output itself.
+    void copy(Span output, byte* source, CachePolicy policy) {
+      if (output.data == source) return;
+      copier.add({output.data, source, output.size, policy.cold, policy.past_cache});
+    }
+    // The flag says that this rank has both filled its buffer and finished with its peers' last
+    // ones. `width` is the size of the step's parts.
+    void sync(size_t width, bool reduces = false) {
+      copier.flush();
+      const bool samples = route.wants_sample(width, reduces);
+      if (samples) channel.write_probe();
+      channel.sync();
+      if (samples) route.sample(channel.peer_probe());
+    }
+  };
+
+  struct Symmetric {
+    uint64_t id;
+    std::weak_ptr<Mapping> memory;
+  };
+
+  // Holds the group for one call.
+  class Scope {
+   public:
+    Scope(Group& group, const Header& header, WaitHooks& hooks);
+    ~Scope();
+
+   private:
+    Group& group_;
+  };
+
+  // Covers `bytes` with `staged(lane, begin, end)`, which takes at least one step, or with
+  // `direct(lane, begin, end)` if every rank's `shared` is symmetric memory: see `peer_memory_`.
+  template <class Staged, class Direct>
+  void run(size_t bytes, Span shared, Staged staged, Direct direct) {
+    if (bytes <= config_.tuning.one_shot_bytes) return finish(lanes_[0], 0, bytes, staged);
+    hooks_->will_block();
+    if (symmetric_count_ && locate(shared)) {
+      split(0, bytes, direct);
+      lanes_[0].channel.barrier();  // no rank's tensor is free until its peers are done with it
+    } else {
+      split(0, bytes, staged);
+    }
+  }
+
+  template <class Work>
+  void split(size_t begin, size_t end, Work work) {
+    const size_t lanes = std::min<size_t>(lanes_.size(), (end - begin) / config_.tuning.lane_bytes);
+    if (lanes <= 1) return finish(lanes_[0], begin, end, work);
+    split_among(lanes, begin, end, work);
+  }
+
+  template <class Work>
+  static void finish(Lane& lane, size_t begin, size_t end, const Work& work) {
+    work(lane, begin, end);
+    lane.copier.flush();
+  }
+
+  void split_among(int lanes, size_t begin, size_t end,
+                   const std::function<void(Lane&, size_t, size_t)>& work);
+  bool locate(Span shared);
+  Reducer reducer(DType dtype, ReduceOp op) const;
+  CachePolicy cache_policy(size_t touched_bytes) const {
+    const bool outgrows_cache = touched_bytes >= config_.tuning.stream_bytes;
+    return {.cold = outgrows_cache, .past_cache = outgrows_cache};
+  }
+  void check_root(int root) const;
+
+  void reduce_whole(Span data, Reducer reduce, int root);
+  template <class Output>
+  void spread(Span offer, size_t longest, Span shared, CachePolicy policy, Output output);
+  template <class Output, class Settle>
+  void exchange(Parts inputs, CachePolicy policy, Output output, Settle settle);
+  [[noreturn]] void throw_unequal_pair(const Parts& outputs, const Parts& inputs);
+
+  // The place of `peer` in the order of `rank`'s peers, and the `hop`-th peer in this rank's. Each
+  // rank starts with its right-hand neighbour, so that they do not all read the same rank at once.
+  int place(int peer, int rank) const { return peer - rank - 1 + (peer > rank ? 0 : size_); }
+  int peer_at(int hop) const { return rank_ + hop - (rank_ + hop < size_ ? 0 : size_); }
+
+  const Config config_;
+  const int rank_, size_;
+  const Kernels& kernels_;
+  const size_t chunk_bytes_;  // a step's worth where every peer reads the same bytes
+  const size_t slice_bytes_;  // and where each peer reads its own
+  Segment segment_;
+  Membership membership_;
+  P2PEngine p2p_;
+  std::vector<Lane> lanes_;
+  LanePool pool_;
+
+  // All that follows belongs to the thread in `caller_`.
+  std::atomic<std::thread::id> caller_;
+  Channel::Call call_{};
+  WaitHooks* hooks_ = nullptr;
+  std::vector<Symmetric> symmetric_;
+  uint64_t symmetric_count_ = 0;
+  std::vector<byte*> peer_memory_;  // where each rank's `shared` lies, in a direct call
+  const std::unique_ptr<byte[]> bucket_{new byte[kBucketBytes]};  // untouched until it is used
+};
+
+}  // namespace shm

@@ -1,0 +1,48 @@
+// Reduce-scatter. In each step a rank publishes a slice of each peer's part, and reduces the slices
+// that the peers published for it with its own, in rank order.
+#include "collectives/group.h"
+
+namespace shm {
+
+void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, WaitHooks& hooks) {
+  const Reducer reduce = reducer(dtype, op);
+  const size_t longest = inputs.longest();
+  const Header header{Collective::kReduceScatter, dtype,          op, kEveryRank,
+                      longest / size_of(dtype),   inputs.digest()};
+  const Scope scope(*this, header, hooks);
+  const CachePolicy policy = cache_policy(longest * (size_ + 1));
+
+  const auto staged = [&](Lane& lane, size_t at, size_t end) {
+    Channel& channel = lane.channel;
+    do {
+      const size_t width = std::min(slice_bytes_, end - at);
+      const auto slice = [&](int from, int to) {
+        return channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
+      };
+      channel.next_step();
+      for (int hop = 1; hop < size_; ++hop) {
+        const int peer = peer_at(hop);
+        const Span part = inputs[peer].clip(at, width);
+        lane.stage(slice(rank_, peer), part, policy);
+        lane.inputs[peer] = slice(peer, rank_);
+      }
+      lane.sync(width, /*reduces=*/true);
+      const Span own = output.clip(at, width);
+      lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
+      reduce(own.data, channel.claimable(own.size), lane.inputs.data(), size_, own.size,
+             {policy.cold, !lane.route.keeps_up_unaided(width)});
+      at += width;
+    } while (at < end);
+  };
+
+  const auto direct = [&](Lane& lane, size_t begin, size_t end) {
+    for (int rank = 0; rank < size_; ++rank) {
+      lane.inputs[rank] = peer_memory_[rank] + rank_ * longest + begin;
+    }
+    reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin, {policy.cold});
+  };
+
+  run(longest, inputs.whole(), staged, direct);
+}
+
+}  // namespace shm

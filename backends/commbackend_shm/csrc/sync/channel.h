@@ -1,0 +1,125 @@
+// One lane of a group: the ranks move in lock step, each with a flag and a staging buffer.
+//
+// In a step, a rank fills its buffer, publishes its flag, waits for everyone's, and reads theirs. A
+// step can have a second such round. Steps alternate between two sets of slots and buffers, and two
+// are enough: a rank starts step t + 2 only after it has seen every flag of step t + 1, and a peer
+// publishes that flag only after its last access in step t.
+//
+// Pairs: two ranks use one buffer each, and trade them in every round. Between two rounds a rank
+// has one to itself, so it puts its next data into the very lines that it is reading. It writes to
+// each line that it reads even if it sends nothing back: a line that its holder has not written
+// takes four times as long to move between the dies of an AMD processor.
+//
+// Why a pair is safe. Number the rounds of a channel 1, 2, ..., across steps and calls. After round
+// k, and until it publishes round k + 1, rank r touches only buffer (r + k) mod 2, so in the same
+// interval the two ranks touch different buffers. The buffer that r gets by round k is the one that
+// its peer had before that round: the peer's last access to it precedes the peer's release store of
+// flag k, and r's first follows its acquire load of that flag. The peer gets it back only by seeing
+// flag k + 1, which r stores after its own last access. So all accesses to a buffer are ordered,
+// provided that a lane flushes its pending copies before it publishes. Slots are not traded, and
+// alternate by step as above.
+//
+// One thread uses a channel at a time.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "sync/membership.h"
+
+namespace shm {
+
+class Channel {
+ public:
+  Channel(const Segment& segment, Membership& membership, const Config& config, int lane);
+
+  struct Call {
+    Header header;
+    uint64_t number;
+    uint32_t skipped_calls;
+  };
+
+  // Binds the channel to a call. With `announce`, its first round compares the ranks' headers.
+  void open(const Call& call, WaitHooks& hooks, bool announce) {
+    call_ = &call;
+    hooks_ = &hooks;
+    announcing_ = announce;
+  }
+  bool announcing() const { return announcing_; }
+
+  void next_step() {
+    traded_ ^= stamp_ & 1;  // whether the last step had an odd number of rounds
+    ++step_;
+    stamp_ = 2 * step_;
+  }
+
+  // Where `rank` puts `bytes` for this step.
+  byte* outbox(int rank, size_t bytes) const {
+    return bytes <= kInlineBytes ? slot(rank).payload : buffer(rank);
+  }
+  byte* buffer(int rank) const {
+    return is_pair() ? peers_[rank ^ traded_].buffers[0] : peers_[rank].buffers[step_ & 1];
+  }
+  bool is_pair() const { return size_ == 2; }
+  // For a reducer to write to: the outbox of a pair's other rank, or else null.
+  byte* claimable(size_t bytes) const {
+    return is_pair() && bytes > kInlineBytes ? buffer(1 - rank_) : nullptr;
+  }
+  // A rank's header, during the step that announced it.
+  Header header(int rank) const { return slot(rank).header; }
+
+  void write_probe() { peers_[rank_].control->probe.store(step_, std::memory_order_relaxed); }
+  // A different peer's in each step.
+  const Word& peer_probe() const {
+    return peers_[(rank_ + 1 + step_ % std::max(size_ - 1, 1)) % size_].control->probe;
+  }
+
+  // The two halves of a round. Local work fits between them.
+  void publish() {
+    Slot& own = slot(rank_);
+    if (announcing_) {
+      own.header = call_->header;
+      own.skipped_calls = call_->skipped_calls;
+    }
+    own.flag.store(stamp_, std::memory_order_release);
+  }
+  void await_peers();
+
+  void sync() {
+    publish();
+    await_peers();
+  }
+  // A step without data.
+  void barrier() {
+    next_step();
+    sync();
+  }
+
+ private:
+  struct Peer {
+    LaneControl* control;
+    byte* buffers[2];
+  };
+
+  Slot& slot(int rank) const { return peers_[rank].control->slots[step_ & 1]; }
+  bool reached(uint32_t flag) const { return static_cast<int32_t>(flag - stamp_) >= 0; }
+  bool arrived(int rank) const {
+    return rank == rank_ || reached(slot(rank).flag.load(std::memory_order_acquire));
+  }
+
+  void wait_slowly(int first_missing);
+  void check_on(int first_missing, Clock::time_point since);
+  void compare_headers();
+
+  Membership& membership_;
+  const Config& config_;
+  const int rank_, size_;
+  std::vector<Peer> peers_;
+  uint32_t step_ = 0, stamp_ = 0;  // they wrap around
+  int traded_ = 0;
+  const Call* call_ = nullptr;
+  WaitHooks* hooks_ = nullptr;
+  bool announcing_ = false;
+};
+
+}  // namespace shm
