@@ -8,6 +8,7 @@ a size: Gloo aborts the process on a message that is too long. Small payloads ri
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -78,6 +79,11 @@ class HybridBackend(Backend):
         for engine in reversed(self._inner):
             engine.destroy_process_group()
 
+    def do_set_timeout(self, seconds: float) -> None:
+        for engine in self._inner:
+            engine.timeout = seconds
+            engine.do_set_timeout(seconds)
+
     def do_skip(self) -> None:
         self._tally.skip()
 
@@ -101,10 +107,15 @@ class HybridBackend(Backend):
     # wait, and a sender cannot know which kind of receive it will meet.
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        return self._network.do_isend(_bytes(tensor), dst, tag)
+        return self._network.do_isend(self._for_network(tensor), dst, tag)
 
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        return self._network.do_irecv(_bytes(tensor), src, tag)
+        return self._network.do_irecv(self._for_network(tensor), src, tag)
+
+    def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
+        return self._network.do_batch(
+            [dataclasses.replace(each, tensor=self._for_network(each.tensor)) for each in messages]
+        )
 
     def do_barrier(self) -> None:
         with self._failing_together():
@@ -273,6 +284,9 @@ class HybridBackend(Backend):
     def _side_by_side(self, rows: Tensor, own: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """The same piece of every rank's row, and of this rank's tensor."""
         return zip(_pieces(rows, self.size), _pieces(own, self.size), strict=True)
+
+    def _for_network(self, tensor: Tensor) -> Tensor:
+        return tensor if self._network.can_move(tensor.dtype) else _bytes(tensor)
 
     def _join(self, spec: str, group_ranks: Sequence[int], role: str) -> Backend:
         engine = self.new_inner(spec, group_ranks, role)

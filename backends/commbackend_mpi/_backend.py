@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from commbackend import Backend, CommError, CommTimeoutError, ReduceOp
-from commbackend.plugin import CallTally, Rendezvous, Transfer
+from commbackend.plugin import CallTally, Message, Rendezvous, Transfer
+from commbackend_torch._matching import Matcher
 
 from . import _rendezvous
 from ._library import MESSAGE_BYTES, load, memory, messages
@@ -33,7 +34,7 @@ _NATIVE = {
     for dtype, type_name in dtypes.items()
     for op, op_name in ops.items()
 }
-_CARRIED = (
+_REDUCED = (
     *_FLOATS,
     *_INTEGERS,
     torch.float16,
@@ -41,6 +42,11 @@ _CARRIED = (
     torch.uint8,
     torch.int8,
     torch.int16,
+)
+# As bytes these would move just as well, but a receive could not compare their dtypes.
+_CARRIED = (
+    *_REDUCED,
+    *(torch.bool, torch.uint16, torch.uint32, torch.uint64, torch.complex64, torch.complex128),
 )
 
 
@@ -66,7 +72,10 @@ class MPIBackend(Backend):
     def do_connect(self) -> None:
         self._tally = CallTally(self.rank)
         self._link = Link(self)
-        self._mailbox = Mailbox(self._link, self.ranks)
+        self._mailbox = Mailbox(self._link, Matcher(self))
+
+    def do_set_timeout(self, seconds: float) -> None:
+        self._link.timeout = seconds
 
     def do_abort(self, cause: CommError) -> None:
         self._link.raise_alarm()
@@ -85,13 +94,17 @@ class MPIBackend(Backend):
 
     def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
         # The framework turns that mean into MPI's own sum.
-        return dtype in _CARRIED and not (dtype in _FLOATS and op is ReduceOp.AVG)
+        return dtype in _REDUCED and not (dtype in _FLOATS and op is ReduceOp.AVG)
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        return self._mailbox.send(tensor, dst, tag)
+        return self._mailbox.send(Message(True, tensor, dst, tag))
 
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        return self._mailbox.receive(tensor, src, tag)
+        return self._mailbox.receive(Message(False, tensor, src, tag))
+
+    def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
+        mailbox = self._mailbox
+        return [mailbox.send(each) if each.is_send else mailbox.receive(each) for each in messages]
 
     def do_barrier(self) -> None:
         self._agree(("barrier",))

@@ -44,7 +44,7 @@ class Link:
         self.comm.Set_errhandler(mpi.ERRORS_RETURN)
         chosen.Free()
         everyone.Free()
-        self._timeout = group.timeout
+        self.timeout = group.timeout
         #: Why the link can no longer be used.
         self.broken: str | None = None
         #: Held around polling that can come from any thread, so that `close` does not cut in.
@@ -54,20 +54,20 @@ class Link:
         """Waits for a collective's requests, which use the memory of `buffers`."""
         test_all = load().Request.Testall
         try:
-            self.wait_until(lambda: test_all(requests))
+            self.wait_until(lambda: test_all(requests), self.timeout)
         except BaseException:
             keep_forever((requests, buffers))
             raise
 
-    def wait_until(self, done: Callable[[], bool]) -> None:
+    def wait_until(self, done: Callable[[], bool], timeout: float) -> None:
         started = time.monotonic()
         try:
             while not done():
                 waited = time.monotonic() - started
                 if waited > _SPIN_SECONDS and self.is_broken():
                     raise ConnectionError(self.broken)
-                if waited > self._timeout:
-                    raise TimeoutError(f"no answer within {self._timeout:g} s")
+                if waited > timeout:
+                    raise TimeoutError(f"no answer within {timeout:g} s")
                 pause(waited)
         except load().Exception as error:
             raise ConnectionError(f"MPI failed: {error}") from error

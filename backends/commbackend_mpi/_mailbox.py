@@ -1,48 +1,35 @@
 """Sends and receives. They are matched here, since MPI's tags can have as few as 15 bits.
 
-A send is an envelope with its tag and size, then its data in one or more MPI messages, all with one
-MPI tag and so in order. The receiver claims the data with a matched probe, which leaves it with the
-sender until a receive wants it. A thread polls while transfers are open: MPI moves nothing alone.
+A send is an envelope, then its data in one or more MPI messages, all with one MPI tag and so in
+order. The receiver claims the data with a matched probe, which leaves it with the sender until a
+receive wants it. A thread polls while transfers are open: MPI moves nothing alone.
 """
 
-import array
 import threading
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from commbackend import MismatchError
-from commbackend.plugin import Transfer
+from commbackend.plugin import Message, Transfer
+from commbackend_torch._matching import Envelope, Matcher
 
-from ._library import load, messages
+from ._library import MESSAGE_BYTES, load, messages
 from ._link import Link, keep_forever, pause
 
 _POLL_SECONDS = 0.0002
 
 
-@dataclass(eq=False)
-class _Offer:
-    sender: int
-    tag: int
-    nbytes: int
-    pieces: int
-    claimed: list[Any] = field(default_factory=list)
-
-
 class _Transfer(Transfer):
-    def __init__(self, mailbox: "Mailbox", tensor: Tensor, peer: int | None, tag: int) -> None:
-        self._mailbox, self.tensor, self.peer, self.tag = mailbox, tensor, peer, tag
+    def __init__(self, mailbox: "Mailbox", message: Message) -> None:
+        self._mailbox, self._timeout = mailbox, mailbox.link.timeout
+        self.tensor, self.peer = message.tensor, message.peer
         self.requests: list[Any] = []
         self.error: Exception | None = None
         self.done = False
 
-    def accepts(self, offer: _Offer) -> bool:
-        return self.tag == offer.tag and self.peer in (None, offer.sender)
-
     def wait(self) -> int | None:
-        self._mailbox.link.wait_until(self._has_ended)
+        self._mailbox.link.wait_until(self._has_ended, self._timeout)
         if self.error:
             raise self.error
         return self.peer
@@ -59,36 +46,30 @@ class _Transfer(Transfer):
 class Mailbox:
     """Any thread may use it."""
 
-    def __init__(self, link: Link, global_ranks: tuple[int, ...]) -> None:
-        self.link, self._global_ranks = link, global_ranks
-        self._arriving: dict[int, _Offer] = {}  # by sender, until every piece is claimed
-        self._offers: list[_Offer] = []
-        self._receives: list[_Transfer] = []
+    def __init__(self, link: Link, matcher: Matcher[_Transfer]) -> None:
+        self.link, self._matcher = link, matcher
+        self._arriving: dict[int, Envelope] = {}  # by sender, until every piece is claimed
         self._moving: list[_Transfer] = []
         self._news = threading.Event()
         self._poller: threading.Thread | None = None
 
-    def send(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        transfer, pieces, link = _Transfer(self, tensor, dst, tag), messages(tensor), self.link
-        envelope = array.array("q", [tag, tensor.nbytes, len(pieces)])
+    def send(self, message: Message) -> Transfer:
+        transfer, link = _Transfer(self, message), self.link
         with link.lock:
             self._open()
             transfer.requests = [
-                link.comm.Isend([piece, load().BYTE], dst, link.transfer_tag)
-                for piece in (envelope, *pieces)
+                link.comm.Isend([piece, load().BYTE], message.peer, link.transfer_tag)
+                for piece in (Envelope.pack(message), *messages(message.tensor))
             ]
             self._moving.append(transfer)
         return transfer
 
-    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        transfer = _Transfer(self, tensor, src, tag)
+    def receive(self, message: Message) -> Transfer:
+        transfer = _Transfer(self, message)
         with self.link.lock:
             self._open()
-            if offer := next(filter(transfer.accepts, self._offers), None):
-                self._offers.remove(offer)
-                self._accept(transfer, offer)
-            else:
-                self._receives.append(transfer)
+            if envelope := self._matcher.post(message, transfer):
+                self._accept(envelope, message, transfer)
         return transfer
 
     def advance(self) -> None:
@@ -110,7 +91,7 @@ class Mailbox:
     def close(self) -> None:
         """Also closes the link."""
         with self.link.lock:
-            idle = not (self._moving or self._offers or self._arriving)
+            idle = not (self._moving or self._arriving or any(self._matcher.envelopes()))
             if not idle:
                 keep_forever(self)
             self.link.close(idle)
@@ -133,42 +114,34 @@ class Mailbox:
             started = time.monotonic()
             time.sleep(_POLL_SECONDS)  # a caller that waits at once does better alone
             self.advance()
-            while (self._moving or self._receives) and not self.link.broken:
+            while self._has_transfers() and not self.link.broken:
                 time.sleep(_POLL_SECONDS)
                 pause(time.monotonic() - started)
                 self.advance()
 
-    def _take(self, message: Any, sender: int) -> None:
-        if offer := self._arriving.pop(sender, None):
-            offer.claimed.append(message)
-        else:
-            envelope = array.array("q", [0, 0, 0])
-            message.Recv([envelope, load().BYTE])
-            offer = _Offer(sender, envelope[0], envelope[1], envelope[2])
-        if len(offer.claimed) < offer.pieces:
-            self._arriving[sender] = offer
-        elif receive := next((each for each in self._receives if each.accepts(offer)), None):
-            self._receives.remove(receive)
-            self._accept(receive, offer)
-        else:
-            self._offers.append(offer)
+    def _has_transfers(self) -> bool:
+        with self.link.lock:
+            return bool(self._moving) or any(self._matcher.receives())
 
-    def _accept(self, receive: _Transfer, offer: _Offer) -> None:
-        receive.peer = offer.sender
-        if offer.nbytes != receive.tensor.nbytes:
-            sender, me = (self._global_ranks[r] for r in (offer.sender, self.link.comm.rank))
-            receive.done, receive.error = (
-                True,
-                MismatchError(
-                    f"a message with tag {offer.tag} does not fit its receive\n"
-                    f"  rank {sender}: sends {offer.nbytes} bytes\n"
-                    f"  rank {me}: receives {receive.tensor.nbytes} bytes",
-                    [sender, me],
-                ),
-            )
-            return
-        receive.requests = [
-            message.Irecv([piece, load().BYTE])
-            for message, piece in zip(offer.claimed, messages(receive.tensor), strict=True)
+    def _take(self, piece: Any, sender: int) -> None:
+        if envelope := self._arriving.pop(sender, None):
+            envelope.body.append(piece)
+        else:
+            packed = bytearray(Envelope.BYTES)
+            piece.Recv([packed, load().BYTE])
+            envelope = Envelope.unpack(sender, packed)
+            envelope.body = []
+        if len(envelope.body) * MESSAGE_BYTES < envelope.nbytes:
+            self._arriving[sender] = envelope
+        elif posted := self._matcher.arrive(envelope):
+            self._accept(envelope, *posted)
+
+    def _accept(self, envelope: Envelope, receive: Message, transfer: _Transfer) -> None:
+        transfer.peer, transfer.error = envelope.sender, self._matcher.mismatch(envelope, receive)
+        if transfer.error:  # the sender must not hang if nobody waits for the receive
+            transfer.tensor = torch.empty(envelope.nbytes, dtype=torch.uint8, device="cpu")
+        transfer.requests = [
+            piece.Irecv([room, load().BYTE])
+            for piece, room in zip(envelope.body, messages(transfer.tensor), strict=False)
         ]
-        self._moving.append(receive)
+        self._moving.append(transfer)

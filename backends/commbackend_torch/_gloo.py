@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,13 +11,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
-from commbackend.plugin import COLLECTIVE_TAG, Transfer
+from commbackend.plugin import COLLECTIVE_TAG, Message, Transfer
 
-from ._adapter import TorchBackend, translate
-from ._gloo_links import COLLECTIVES_TAG, Links, spare_byte
+from ._adapter import FLOATS, INTEGERS, TorchBackend, translate
+from ._gloo_links import COLLECTIVES_TAG, GlooTransfer, Links
+from ._gloo_mailbox import Mailbox
+from ._gloo_threads import WaitQueue
+from ._matching import Matcher
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
 _SCRATCH_BYTES = 8 << 20
+# Gloo is given these as bytes. They keep their dtypes until then, so that a receive can compare.
+_AS_BYTES = (
+    *(torch.bool, torch.int16, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.complex64, torch.complex128),
+)
 
 
 class TorchGlooBackend(TorchBackend):
@@ -33,6 +41,7 @@ class TorchGlooBackend(TorchBackend):
     _integer_ops = tuple(op for op in ReduceOp if op is not ReduceOp.AVG)
 
     _links: Links | None = None
+    _mailbox: Mailbox | None = None
 
     @classmethod
     def unavailable_reason(cls) -> str | None:
@@ -52,8 +61,13 @@ class TorchGlooBackend(TorchBackend):
         except RuntimeError as error:
             raise self._unreachable(error) from error
         super().do_connect()
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._links = Links(self._group, peers, self.timeout)
+        self._links = Links(self._group, self.rank, self.size, self.timeout)
+        self._mailbox = Mailbox(self._links, Matcher(self))
+
+    def do_set_timeout(self, seconds: float) -> None:
+        if links := self._links:
+            links.timeout = seconds
+            self._group._set_default_timeout(timedelta(seconds=seconds))
 
     def do_abort(self, cause: CommError) -> None:
         if links := self._links:
@@ -64,15 +78,39 @@ class TorchGlooBackend(TorchBackend):
             links.close()
             if links.abandoned is not None and not links.abandoned.is_completed():
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))  # never destructed
-        self._group = self._links = None
+        self._group = self._links = self._mailbox = None
+
+    def can_move(self, dtype: torch.dtype) -> bool:
+        return dtype in _AS_BYTES or super().can_move(dtype)
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        return self._start(self._group.send, tensor, [dst], tag)
+        return self.do_batch([Message(True, tensor, dst, tag)])[0]
 
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        if src is None:
-            return self._start(self._group.recv_anysource, tensor, [], tag)
-        return self._start(self._group.recv, tensor, [src], tag)
+        return self.do_batch([Message(False, tensor, src, tag)])[0]
+
+    def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
+        mailbox, links = self._mailbox, self._open_links()
+        assert mailbox
+        in_turn = WaitQueue(links.waiters)
+
+        def start(message: Message) -> Transfer:
+            if message.tag != COLLECTIVE_TAG:
+                return mailbox.send(message) if message.is_send else mailbox.receive(message)
+            # A collective's parts need no envelopes: its sizes are compared as a whole.
+            assert message.peer is not None
+            transfer = GlooTransfer(links, message.peer)
+            post = links.send if message.is_send else links.recv
+            in_turn.add(post(message.tensor, message.peer, COLLECTIVES_TAG), transfer.end_with_work)
+            return transfer
+
+        return [*map(start, messages)]
+
+    def do_broadcast(self, tensor: Tensor, root: int) -> None:
+        super().do_broadcast(_native(tensor), root)
+
+    def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
+        super().do_all_to_all_single(_native(output), _native(input))
 
     def do_reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
         # Gloo leaves partial sums in every rank's tensor.
@@ -83,7 +121,7 @@ class TorchGlooBackend(TorchBackend):
         if output.nbytes > _SCRATCH_BYTES:
             Backend.do_all_gather(self, output, input)
         else:
-            super().do_all_gather(output, input)
+            super().do_all_gather(_native(output), _native(input))
 
     def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         try:
@@ -105,18 +143,13 @@ class TorchGlooBackend(TorchBackend):
     def _wait(self, work: Any) -> None:
         self._open_links().wait_for_collective(work)
 
-    def _start(
-        self, post: Callable[..., Any], tensor: Tensor, peer: list[int], tag: int
-    ) -> Transfer:
-        if not tensor.numel():  # Gloo refuses an empty receive from any source
-            tensor = spare_byte()
-        try:
-            work = post([tensor], *peer, COLLECTIVES_TAG if tag == COLLECTIVE_TAG else tag)
-        except RuntimeError as error:
-            raise self._translate(error) from error
-        return self._open_links().watch(work, any_source=not peer)
-
     def _open_links(self) -> Links:
         if self._links is None:
             raise ConnectionError("the group has been closed")
         return self._links
+
+
+def _native(tensor: Tensor) -> Tensor:
+    if tensor.dtype in FLOATS or tensor.dtype in INTEGERS:
+        return tensor
+    return tensor.view(torch.uint8) if tensor.numel() else tensor.new_empty(0, dtype=torch.uint8)

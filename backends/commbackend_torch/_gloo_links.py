@@ -1,12 +1,13 @@
-"""Waiting on Gloo's connections, and cutting them.
+"""A Gloo group's connections: waiting on them, noticing that a peer has died, and cutting them.
 
-Gloo has no abort, and its waits ignore Ctrl-C. A transfer cannot be polled, and a wait for one that
-times out closes every connection of its context. So callers never block inside Gloo for long:
-helper threads wait for transfers without a timeout, and that closing serves as the abort.
+Gloo has no abort. A wait for a transfer that times out closes every connection, and serves as one.
 """
 
 import contextlib
+import ctypes
+import functools
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -14,104 +15,188 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from commbackend.plugin import Transfer
 
 from ._adapter import translate
+from ._gloo_threads import Waiters, completes
 
-# Gloo's tags are 31 bits. These two lie above the users'.
-COLLECTIVES_TAG = 2**31 - 1
-_UNANSWERED_TAG = 2**31 - 2
+# Gloo's own tags. Those of users travel in envelopes.
+COLLECTIVES_TAG, FRAMES_TAG, _GOODBYE_TAG, _FIRST_UNANSWERED_TAG = range(4)
+BODY_TAGS = range(1024, 2**31)
 
-_SLICE = timedelta(seconds=0.1)
-_FOREVER = timedelta(days=3650)
-# With every peer gone, a collective may still be copying its result.
-_COPY_SECONDS = 5.0
+_SLICE_SECONDS = 0.1
+_SLICE = timedelta(seconds=_SLICE_SECONDS)
+# A wait this long is worth a thread that looks out for a death.
+_WATCH_SECONDS = 1.0
+# A peer that has died may have sent all that the call needs, which is then still being copied.
+_GRACE_SECONDS = 3.0
+
+_ALL_MEMORY = ctypes.c_char * sys.maxsize  # ctypes would make a type for every length
 
 
 class Links:
-    """The connections of one Gloo group."""
-
-    def __init__(self, group: Any, peers: Sequence[int], timeout: float) -> None:
-        self._group, self._peers, self._timeout = group, peers, timeout
-        self._waiters = _Waiters()
-        self.is_cut = self._watching = False
-        self._alone_since: float | None = None
+    def __init__(self, group: Any, rank: int, size: int, timeout: float) -> None:
+        self._group, self.timeout = group, timeout
+        self.peers = [peer for peer in range(size) if peer != rank]
+        # Watching these is enough for a collective: each rank that gives up looks dead to its own.
+        self._neighbours = list({(rank - 1) % size, (rank + 1) % size} - {rank})
+        self.waiters = Waiters()
+        self._is_cut = False
         #: A collective that was given up. Gloo's destructor would wait for it.
         self.abandoned: Any = None
-        # Receives that end only when their connection does. Posted later, one could reset the
-        # connection of a peer that has just exited, and lose its last bytes.
-        self._lifelines = [group.recv([spare_byte()], peer, _UNANSWERED_TAG) for peer in peers]
+        # Posted later, a receive could reset the connection of a peer that has just exited, and
+        # lose its last bytes.
+        self._lifelines = {
+            peer: _Lifeline(self.recv(_spare_byte(), peer, _GOODBYE_TAG)) for peer in self.peers
+        }
+
+    @property
+    def broken(self) -> str | None:
+        """Why no call can end well any more."""
+        return "this rank has closed its connections" if self._is_cut else self.waiters.failure
+
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        return self._post(self._group.send, tensor, peer, tag)
+
+    def recv(self, tensor: Tensor, peer: int, tag: int) -> Any:
+        """Gloo lets the message be shorter than the tensor, and aborts the process on a longer."""
+        return self._post(self._group.recv, tensor, peer, tag)
 
     def wait_for_collective(self, work: Any) -> None:
         started = time.monotonic()
         try:
             while not _ends_within_slice(work):
                 # Gloo applies the timeout itself, to each step: a long transfer is not late.
-                self._raise_if_hopeless(started, _COPY_SECONDS)
+                self.raise_if_hopeless(self._neighbours, started)
         except BaseException:
             self.abandoned = work
             raise
 
-    def wait_for_transfer(self, ended: threading.Lock) -> None:
-        started = time.monotonic()
-        while not ended.acquire(timeout=_SLICE.total_seconds()):
-            self._raise_if_hopeless(started, _SLICE.total_seconds())
-            if time.monotonic() - started > self._timeout:
-                raise TimeoutError(f"no answer within {self._timeout:g} s")
+    def raise_if_hopeless(self, peers: Sequence[int], started: float) -> None:
+        """For a caller that waits: a closed connection wakes no transfer that is half done."""
+        if self.broken:
+            raise ConnectionError(self.broken)
+        now = time.monotonic()
+        if now - started < _WATCH_SECONDS:
+            return
+        for peer in peers:
+            lifeline = self._lifelines[peer]
+            if not lifeline.watched:
+                lifeline.watched = True
+                self.waiters.run(lifeline.await_end)
+            if lifeline.died_at and now - max(lifeline.died_at, started) > _GRACE_SECONDS:
+                raise lost(self._closed_peers())
 
-    def watch(self, work: Any, any_source: bool) -> Transfer:
-        transfer = _GlooTransfer(self, work, any_source)
-        self._waiters.run(transfer.follow)
-        return transfer
+    def has_died(self, peer: int) -> bool:
+        """Of a peer whose connection has closed: whether it failed to say goodbye."""
+        return self._lifelines[peer].await_end()
 
     def explain(self, error: RuntimeError) -> Exception:
         explained = translate(error)
         if isinstance(explained, ConnectionError):
-            explained.suspects = list(filter(self._is_closed, self._peers))  # type: ignore[attr-defined]
+            return lost(self._closed_peers(), str(explained))
         return explained
 
     def cut(self) -> None:
         """Closes every connection, which fails the calls on both of its ends."""
-        self.is_cut = True
-        if self._peers:
+        self._is_cut = True
+        if self.peers:
             # There is a context for each network interface, and the tag picks one.
             for context in range(len(self._group.options._devices)):
+                tag = _FIRST_UNANSWERED_TAG + context
                 with contextlib.suppress(RuntimeError):
-                    probe = self._group.recv_anysource([spare_byte()], _UNANSWERED_TAG - context)
-                    probe.wait(timedelta(milliseconds=1))
+                    self._group.recv_anysource([_spare_byte()], tag).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        if self._waiters.busy or self._watching:
-            self.cut()
-        self._waiters.close()
-
-    def _is_closed(self, peer: int) -> bool:
-        try:
-            self._group.recv([spare_byte()], peer, _UNANSWERED_TAG)
-        except RuntimeError:
-            return True
-        return False
-
-    def _raise_if_hopeless(self, started: float, grace: float) -> None:
-        if self.is_cut:
-            raise ConnectionError("this rank has closed its connections")
-        if not self._watching and self._peers:
-            self._watching = True
-            self._waiters.run(self._outlive_peers)
-        alone_since = self._alone_since
-        if alone_since and time.monotonic() - max(alone_since, started) > grace:
-            raise ConnectionError("every peer has closed its connection")
-
-    def _outlive_peers(self) -> None:
-        """A closed connection wakes neither a receive from any source nor one that is half done."""
-        for lifeline in self._lifelines:
+        for peer in () if self.broken else self.peers:
             with contextlib.suppress(RuntimeError):
-                lifeline.wait(_FOREVER)
-        self._alone_since = time.monotonic()
+                self._group.send([_spare_byte()], peer, _GOODBYE_TAG).wait(_SLICE)
+        self.cut()
+        self.waiters.close()
+
+    def _post(self, post: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Any:
+        try:
+            return post([tensor], peer, tag)
+        except RuntimeError as error:
+            raise lost([peer], str(translate(error))) from error
+
+    def _closed_peers(self) -> list[int]:
+        closed = []
+        for peer in self.peers:
+            try:
+                self._group.recv([_spare_byte()], peer, _FIRST_UNANSWERED_TAG)
+            except RuntimeError:
+                closed.append(peer)
+        return closed
 
 
-def spare_byte() -> torch.Tensor:
+class GlooTransfer(Transfer):
+    """Ended by a thread that waits inside Gloo. Its first outcome counts."""
+
+    def __init__(self, links: Links, peer: int | None) -> None:
+        self.peer = peer
+        self._links, self._timeout = links, links.timeout
+        self._outcomes: queue.SimpleQueue[Exception | None] = queue.SimpleQueue()
+        self._ended = False
+
+    def end(self, error: Exception | None = None) -> None:
+        self._outcomes.put(error)
+        self._ended = True
+
+    def end_with_work(self, completed: bool) -> None:
+        self.end(None if completed else lost(self._peers))
+
+    def poll(self) -> bool:
+        return self._ended or self._links.broken is not None
+
+    def wait(self) -> int | None:
+        started = time.monotonic()
+        while True:
+            with contextlib.suppress(queue.Empty):
+                if error := self._outcomes.get(timeout=_SLICE_SECONDS):
+                    raise error
+                return self.peer
+            self._links.raise_if_hopeless(self._peers, started)
+            if time.monotonic() - started > self._timeout:
+                raise TimeoutError(f"no answer within {self._timeout:g} s")
+
+    @property
+    def _peers(self) -> list[int]:
+        return self._links.peers if self.peer is None else [self.peer]
+
+
+class _Lifeline:
+    """A receive that a peer answers as it leaves, and that fails if the peer dies or gives up."""
+
+    def __init__(self, work: Any) -> None:
+        self._work, self._lock = work, threading.Lock()
+        self.watched = False
+        self.died_at: float | None = None
+
+    def await_end(self) -> bool:
+        """Blocks until the peer is gone, and returns whether it died."""
+        with self._lock:
+            if self._work is not None and not completes(self._work):
+                self.died_at = time.monotonic()
+            self._work = None
+        return self.died_at is not None
+
+
+def lost(peers: Sequence[int], text: str = "the connection has closed") -> ConnectionError:
+    error = ConnectionError(text)
+    error.suspects = peers  # type: ignore[attr-defined]
+    return error
+
+
+def memory(tensor: Tensor) -> memoryview:
+    """The tensor's bytes, which copy faster than through torch. It does not keep them alive."""
+    return memoryview(_ALL_MEMORY.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+@functools.cache
+def _spare_byte() -> Tensor:
     return torch.zeros(1, dtype=torch.uint8, device="cpu")
 
 
@@ -123,66 +208,3 @@ def _ends_within_slice(work: Any) -> bool:
             return False
         work.wait()  # its own error, or none if it ended just now
     return True
-
-
-class _GlooTransfer(Transfer):
-    def __init__(self, links: Links, work: Any, any_source: bool) -> None:
-        self._links, self._work, self._any_source = links, work, any_source
-        self._sender: int | None = None
-        self._error: RuntimeError | None = None
-        self._done = False
-        self._ended = threading.Lock()
-        self._ended.acquire()
-
-    def follow(self) -> None:
-        try:
-            self._work.wait(_FOREVER)
-            self._sender = self._work._source_rank() if self._any_source else None
-        except RuntimeError as error:
-            self._error = error
-        self._work, self._done = None, True
-        self._ended.release()
-
-    def poll(self) -> bool:
-        return self._done or self._links.is_cut
-
-    def wait(self) -> int | None:
-        self._links.wait_for_transfer(self._ended)
-        if self._error:
-            raise self._links.explain(self._error) from self._error
-        return self._sender
-
-
-class _Waiters:
-    """As many threads as there are waits. An executor's threads would hold up the exit."""
-
-    def __init__(self) -> None:
-        self.busy = 0
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._lock = threading.Lock()
-
-    def run(self, job: Callable[[], None]) -> None:
-        with self._lock:
-            self.busy += 1
-            if self.busy > len(self._threads):
-                thread = threading.Thread(target=self._serve, name="commbackend-gloo", daemon=True)
-                self._threads.append(thread)
-                thread.start()
-        self._jobs.put(job)
-
-    def close(self) -> None:
-        # A thread that returns from Gloo while Python shuts down aborts the process. One that the
-        # cut has not woken by the deadline never returns.
-        deadline = time.monotonic() + 0.5
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join(max(deadline - time.monotonic(), 0.0))
-
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job
-            with self._lock:
-                self.busy -= 1

@@ -3,12 +3,16 @@
 import json
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import commbackend as cb
 from commbackend.testing import check_group
+
+sys.path.append(str(Path(__file__).parents[1] / "gloo"))
+from transfer_cases import CASES
 
 
 def conformance(world):
@@ -60,12 +64,11 @@ def calls_that_differ(world):
     }.items():
         with pytest.raises(cb.MismatchError, match=f"rank 1: .*{shown}"):
             call(world.new_group())
-    group = world.new_group()
-    if world.rank == 0:
-        group.send(torch.ones(6), 1)
-    elif world.rank == 1:
-        with pytest.raises(cb.MismatchError, match=r"rank 0: sends 24 .*\n.*rank 1: receives 16"):
-            group.recv(torch.ones(4), 0)
+
+
+def transfers_have_one_meaning(world):
+    for case in CASES:
+        case(world)
 
 
 def abort_reaches_the_peers(world):

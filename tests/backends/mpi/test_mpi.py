@@ -74,6 +74,7 @@ def test_three_ranks(library):
         "transfers_move_unattended",
         "only_members_make_a_subgroup",
         "calls_that_differ",
+        "transfers_have_one_meaning",
         "abort_reaches_the_peers",
         "second_world",
     ]
