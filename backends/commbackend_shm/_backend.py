@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
-from commbackend.plugin import Shortcuts, Transfer
+from commbackend.plugin import Message, Shortcuts, Transfer
 
 from . import _tuning
 
@@ -49,10 +49,17 @@ class ShmBackend(Backend):
         settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
         tuning = _core.Tuning(route=_core.Route[settings.pop("route")], **settings)
 
-        memory = share_memory(self, self.share, tuning.region_bytes(self.size))
-        self._native = _core.Group(
-            memory, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning
+        memory = share_memory(
+            self,
+            self.share,
+            tuning.region_bytes(self.size),
+            reserved_bytes=_core.CONTROL_BYTES,
+            needed_bytes=_core.CONTROL_BYTES + tuning.staging_bytes(self.size),
         )
+        self._native = _core.Group(
+            memory, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning, []
+        )
+        self._path = _core.NativePath(self._native)
 
     def do_abort(self, cause: CommError) -> None:
         self._native.abort(type(cause), str(cause).encode(errors="replace").decode(), cause.ranks)
@@ -60,6 +67,9 @@ class ShmBackend(Backend):
     def do_close(self) -> None:
         if hasattr(self, "_native"):
             self._native.close()
+
+    def do_set_timeout(self, seconds: float) -> None:
+        self._native.set_timeout(seconds)
 
     def do_skip(self) -> None:
         self._native.skip()
@@ -87,57 +97,83 @@ class ShmBackend(Backend):
             all_to_all_single=native.all_to_all_single,
         )
 
+    def native_path(self) -> "_core.NativePath":
+        """For the framework's gate, and no part of the plugin API."""
+        return self._path
+
     def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        self._require(self._native.all_reduce(tensor, op))
+        self._native.run("all_reduce", tensor, op)
 
     def do_all_reduce_coalesced(self, tensors: Sequence[Tensor], op: ReduceOp) -> None:
-        self._require(self._native.all_reduce_coalesced(tensors, op))
-
-    def do_broadcast(self, tensor: Tensor, root: int) -> None:
-        self._require(self._native.broadcast(tensor, self.ranks[root]))
-
-    def do_all_gather(self, output: Tensor, input: Tensor) -> None:
-        self._require(self._native.all_gather_single(output, input))
-
-    def do_reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> None:
-        self._require(self._native.reduce_scatter_single(output, input, op))
-
-    def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
-        self._require(self._native.all_to_all_single(output, input))
+        self._native.run("all_reduce_coalesced", tensors, op)
 
     def do_reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
-        self._native.reduce(tensor, op, root)
+        self._native.run("reduce", tensor, op, None, root)
+
+    def do_broadcast(self, tensor: Tensor, root: int) -> None:
+        self._native.run("broadcast", tensor, None, root)
+
+    def do_broadcast_coalesced(self, tensors: Sequence[Tensor], root: int) -> None:
+        self._native.run("broadcast_coalesced", tensors, None, root)
+
+    def do_all_gather(self, output: Tensor, input: Tensor) -> None:
+        self._native.run("all_gather_single", output, input)
+
+    def do_all_gather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
+        self._native.run("all_gather", outputs, input)
+
+    def do_all_gather_coalesced(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._native.run("all_gather_coalesced", outputs, inputs)
+
+    def do_reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> None:
+        self._native.run("reduce_scatter_single", output, input, op)
 
     def do_reduce_scatter_list(
         self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp
     ) -> None:
-        self._native.reduce_scatter(output, inputs, op)
+        self._native.run("reduce_scatter", output, inputs, op)
 
-    def do_all_gather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
-        self._native.all_gather(outputs, input)
+    def do_reduce_scatter_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: ReduceOp
+    ) -> None:
+        self._native.run("reduce_scatter_coalesced", outputs, inputs, op)
 
     def do_gather(self, outputs: Sequence[Tensor], input: Tensor, root: int) -> None:
-        self._native.gather(outputs, input, root)
+        self._native.run("gather", input, outputs, None, root)
 
     def do_scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int) -> None:
-        self._native.scatter(output, inputs, root)
+        self._native.run("scatter", output, inputs, None, root)
 
     def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
-        self._native.all_to_all(outputs, inputs)
+        self._native.run("all_to_all", outputs, inputs)
+
+    def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
+        self._native.run("all_to_all_single", output, input, None, None)
 
     def do_barrier(self) -> None:
-        self._native.barrier()
+        self._native.run("barrier")
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        return _ShmTransfer(self._native, self._native.start(True, tensor, dst, tag))
+        return _ShmTransfer(self._native.start(True, tensor, dst, tag, False))
 
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
+        return self._receive(tensor, src, tag, at_most=False)
+
+    def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
+        return [
+            self._receive(message.tensor, message.peer, message.tag, at_most=True)
+            if getattr(message, "at_most", False) and not message.is_send
+            else super(ShmBackend, self).do_batch([message])[0]
+            for message in messages
+        ]
+
+    def _receive(self, tensor: Tensor, src: int | None, tag: int, at_most: bool) -> Transfer:
         source = _core.ANY_SOURCE if src is None else src
-        return _ShmTransfer(self._native, self._native.start(False, tensor, source, tag))
+        return _ShmTransfer(self._native.start(False, tensor, source, tag, at_most))
 
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         region_bytes = whole_pages(count * dtype.itemsize)
-        mapping = share_memory(self, self._share_by_objects, region_bytes)
+        mapping = share_memory(self, self._share_by_objects, *[region_bytes] * 3)
         self._native.add_symmetric(mapping)
         region = (ctypes.c_char * region_bytes).from_address(mapping.address(self.rank))
         region.mapping = mapping  # type: ignore[attr-defined]  # the tensor keeps it alive
@@ -148,19 +184,14 @@ class ShmBackend(Backend):
         self.all_gather_object(values, value)
         return values
 
-    def _require(self, done: bool) -> None:
-        """A shortcut declines staged tensors only when the group has failed."""
-        if not done:
-            self._native.raise_failure()
-            raise TypeError("shm was given tensors that the framework has not staged")
-
 
 class _ShmTransfer(Transfer):
-    def __init__(self, native: "_core.Group", transfer: "_core.Transfer") -> None:
-        self._native, self._transfer = native, transfer
+    def __init__(self, pending: "_core.Pending") -> None:
+        self._pending = pending
 
-    def wait(self) -> int:
-        return self._native.wait(self._transfer)
+    def wait(self) -> int | None:
+        self._pending.wait()
+        return self._pending.group_source
 
     def poll(self) -> bool:
-        return self._native.poll(self._transfer)
+        return self._pending.done()

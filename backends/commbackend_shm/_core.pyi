@@ -1,16 +1,18 @@
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from commbackend import CommError, ReduceOp
+from commbackend import CommError
 
 MAX_RANKS: int
 MAX_LANES: int
 ANY_SOURCE: int
+CONTROL_BYTES: int
 
+def available_memory() -> int: ...
 def carries(dtype: torch.dtype) -> bool: ...
 def create_memory_file(size: int, /) -> int: ...
 def enter_worker() -> None: ...
@@ -34,12 +36,31 @@ class Tuning:
         route: Route,
     ) -> None: ...
     def region_bytes(self, size: int, /) -> int: ...
+    def staging_bytes(self, size: int, /) -> int: ...
 
 class Mapping:
     def __init__(self, fd: int, regions: int, region_bytes: int, /) -> None: ...
     def address(self, rank: int, /) -> int: ...
 
-class Transfer: ...
+class Pending:
+    """An async collective, a coalescing block or a transfer. It keeps its tensors alive.
+
+    Any thread may use it. In a forked child, `wait` and `done` raise a CommError.
+    """
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def source(self) -> int | None:
+        """The global rank of a finished receive's sender."""
+    @property
+    def group_source(self) -> int | None: ...
+    def result(self) -> list[Tensor]:
+        """The outputs, or the inputs if there are none."""
+    def wait(self, seconds: float | None = None) -> bool:
+        """False if the seconds ran out, and the call goes on. Raises the group's failure."""
+    def done(self) -> bool:
+        """Whether it has ended, well or badly. It does not block."""
 
 class Group:
     def __init__(
@@ -51,6 +72,7 @@ class Group:
         timeout: float,
         crowded: bool,
         tuning: Tuning,
+        cpus: Sequence[int],
         /,
     ) -> None: ...
     def all_reduce(self, tensor: Any, op: Any, /) -> bool: ...
@@ -59,19 +81,64 @@ class Group:
     def all_gather_single(self, output: Any, input: Any, /) -> bool: ...
     def reduce_scatter_single(self, output: Any, input: Any, op: Any, /) -> bool: ...
     def all_to_all_single(self, output: Any, input: Any, /) -> bool: ...
-    def raise_failure(self) -> None: ...
-    def barrier(self) -> None: ...
+    def run(self, op: str, /, *arguments: Any) -> None:
+        """A blocking collective, with the arguments of its entry less `async_op`."""
+    def start(
+        self, is_send: bool, tensor: Tensor, peer: int, tag: int, at_most: bool, /
+    ) -> Pending: ...
     def skip(self) -> None: ...
-    def reduce(self, tensor: Tensor, op: ReduceOp, root: int, /) -> None: ...
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp, /) -> None: ...
-    def all_gather(self, outputs: Sequence[Tensor], input: Tensor, /) -> None: ...
-    def gather(self, outputs: Sequence[Tensor], input: Tensor, root: int, /) -> None: ...
-    def scatter(self, output: Tensor, inputs: Sequence[Tensor], root: int, /) -> None: ...
-    def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], /) -> None: ...
-    def start(self, is_send: bool, tensor: Tensor, peer: int, tag: int, /) -> Transfer: ...
-    def wait(self, transfer: Transfer, /) -> int: ...
-    def poll(self, transfer: Transfer, /) -> bool: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
     def add_symmetric(self, mapping: Mapping, /) -> None: ...
     def dead_ranks(self) -> list[int]: ...
     def abort(self, kind: type[CommError], message: str, ranks: Sequence[int], /) -> None: ...
     def close(self) -> None: ...
+
+class NativePath:
+    """Takes a call's raw arguments before the framework does, and looks the same to the peers."""
+
+    def __init__(self, group: Group, /) -> None: ...
+    def attach(self, blocks: dict[Any, Any], handle: Callable[[Pending], Any], /) -> None:
+        """`blocks` holds the process's open coalescing blocks, and `handle` makes a Work."""
+    def entry(
+        self, op: str, general: Callable[..., Any], off: bool = False
+    ) -> Callable[..., Any] | None:
+        """The function for `op`, if there is one. With `off`, the switched-off one.
+
+        It takes unchecked, positional arguments, and returns None, or `handle(pending)` if
+        `async_op` is true. It returns `general(*arguments)` for any that it does not take, when
+        the group has failed, under a torch dispatch mode or torch.jit.trace, and while a block is
+        open (but see `open_block`). `src` and `dst` are global ranks, `group_src` and `group_dst`
+        are relative to the group, and the unused one is None.
+
+            all_reduce(tensor, op, async_op)
+            all_reduce_coalesced(tensors, op, async_op)
+            reduce(tensor, op, dst, group_dst, async_op)
+            broadcast(tensor, src, group_src, async_op)
+            broadcast_coalesced(tensors, src, group_src, async_op)
+            gather(tensor, gather_list, dst, group_dst, async_op)
+            scatter(tensor, scatter_list, src, group_src, async_op)
+            all_gather(tensor_list, tensor, async_op)
+            all_gather_single(output, input, async_op)
+            all_gather_coalesced(outputs, inputs, async_op)
+            reduce_scatter(output, input_list, op, async_op)
+            reduce_scatter_single(output, input, op, async_op)
+            reduce_scatter_coalesced(outputs, inputs, op, async_op)
+            all_to_all(outputs, inputs, async_op)
+            all_to_all_single(output, input, output_split_sizes, input_split_sizes, async_op)
+            barrier(async_op)
+            send(tensor, tag, dst, group_dst, async_op)
+            recv(tensor, tag, src, group_src, async_op): blocking, it returns the global sender
+            recv_at_most: as recv, but it also takes fewer bytes or another dtype
+            all_gather_bytes(frame) -> list[bytes]: an all_gather_single of uint8, never off
+        """
+    def drain(self) -> None:
+        """Finishes the async collectives. It does not raise their failure."""
+    def settle(self, start: int, end: int, writes: bool, /) -> None:
+        """The same, up to the last one that writes to these addresses, or with `writes`, reads."""
+    def open_block(self) -> None:
+        """While `blocks` has one entry, this thread's blocking collectives are now queued."""
+    def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:
+        """Stops the queuing, and returns each queued op with its arguments, lists as tuples."""
+    def run_block(self, async_op: bool, /) -> Pending:
+        """Stops the queuing, and runs the calls with the exchanges of the framework's blocks."""
+    def wait_for_sends(self, seconds: float, /) -> None: ...

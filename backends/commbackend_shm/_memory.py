@@ -1,10 +1,8 @@
-"""Makes one memory file for a group, with every page reserved, so that no access can fault."""
+"""Makes one memory file for a group, and reserves its pages so that no access can fault."""
 
 import contextlib
 import mmap
 import os
-import re
-from pathlib import Path
 
 from commbackend import Backend, BackendUnavailableError
 
@@ -12,14 +10,21 @@ from . import _core
 from ._handover import Share, fetch, offering
 
 
-def share_memory(group: Backend, share: Share, region_bytes: int) -> _core.Mapping:
-    """Gives each rank its mapping of a file with a region per rank, or raises on every rank."""
-    need = f"{region_bytes:,} bytes of shared memory for each of {group.size} ranks"
+def share_memory(
+    group: Backend, share: Share, region_bytes: int, reserved_bytes: int, needed_bytes: int
+) -> _core.Mapping:
+    """Gives each rank its mapping of a file with a region per rank, or raises on every rank.
+
+    The first `reserved_bytes` of a region get their pages now. There must be room for
+    `needed_bytes`, which the core reserves on first use.
+    """
+    need = f"{needed_bytes:,} bytes of shared memory for each of {group.size} ranks"
     with contextlib.ExitStack() as stack:
         fd, ticket, problem = -1, None, None
         if group.rank == 0:
             try:
-                fd = _create(region_bytes * group.size)
+                _require_room(needed_bytes * group.size)
+                fd = _core.create_memory_file(region_bytes * group.size)
                 stack.callback(os.close, fd)
                 ticket = stack.enter_context(offering([fd]))
             except (OSError, RuntimeError) as error:
@@ -39,7 +44,7 @@ def share_memory(group: Backend, share: Share, region_bytes: int) -> _core.Mappi
         else:
             try:
                 # The owner reserves its region, which puts the pages on the owner's NUMA node.
-                os.posix_fallocate(fd, group.rank * region_bytes, region_bytes)
+                os.posix_fallocate(fd, group.rank * region_bytes, reserved_bytes)
                 mapping = _core.Mapping(fd, group.size, region_bytes)
             except (OSError, RuntimeError, MemoryError) as error:
                 problem = f"could not reserve {need}: {error}"
@@ -51,12 +56,10 @@ def whole_pages(size: int) -> int:
     return max(1, -(-size // mmap.PAGESIZE)) * mmap.PAGESIZE
 
 
-def _create(size: int) -> int:
-    # Reserving more than there is would wake the kernel's OOM killer instead of failing.
-    available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-    if available and size > int(available[1]) * 1024:
-        raise OSError(f"the host has only {int(available[1]) * 1024:,} bytes available")
-    return _core.create_memory_file(size)
+def _require_room(size: int) -> None:
+    # Reserving more than there is would wake an OOM killer instead of failing.
+    if size > (available := _core.available_memory()):
+        raise OSError(f"the host or the cgroup has only {available:,} bytes available")
 
 
 def _raise_problems(group: Backend, problems: list[str | None]) -> None:

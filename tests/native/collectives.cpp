@@ -149,7 +149,7 @@ void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int
   World world(size, tuning);
   const auto symmetric = with_symmetric ? new_memory(size, kSymmetricBytes) : nullptr;
   world.run([&](Group& group, int rank, WaitHooks& hooks) {
-    if (symmetric) group.add_symmetric(symmetric, hooks);
+    if (symmetric) group.add_symmetric(symmetric);
     Program(group, rank, hooks, symmetric.get(), most).run(calls);
   });
 }

@@ -74,8 +74,8 @@ TEST(closing_wakes_the_threads_that_wait) {
   World world(2);
   Group& group = *world.groups[0];
   float value;
-  const auto receive = group.p2p().start(false, span_of(&value, 1), kType, 1, 0);
   NoHooks hooks;
+  const auto receive = group.p2p().start({false, span_of(&value, 1), kType, 1, 0}, hooks);
   std::jthread in_collective(
       [&] { CHECK(says(failure_of([&] { group.barrier(hooks); }), "destroyed")); });
   std::jthread in_receive(
@@ -101,25 +101,33 @@ TEST(a_file_that_could_fault_is_refused) {
 // In the rest, this thread plays a rank 1 whose memory has gone bad. The address sanitizer is the
 // judge of whether rank 0 stays within its bounds.
 
-TEST(corrupt_notes_fail_the_group) {
-  const ControlMessage accepted_offer{ControlMessage::kOffer, kType, 0, 0, 5, 16};
+TEST(corrupt_messages_fail_the_group) {
+  using enum ControlMessage::Kind;
+  const ControlMessage accepted_offer{kOffer, kType, 0, 0, 5, 16};
   for (const ControlMessage bad :
-       {ControlMessage{ControlMessage::kData, kType, kFragments, 0, 5, 16},
-        ControlMessage{ControlMessage::kData, kType, 0, 0, 5, 1 << 30},
-        ControlMessage{ControlMessage::kData, kType, 0, 0, 6, 16},
-        ControlMessage{ControlMessage::kAccept, kType, 0, 0, 5, 0},
-        ControlMessage{ControlMessage::kOffer, DType(200), 0, 0, 7, 16},
-        ControlMessage{ControlMessage::Kind(9), kType, 0, 0, 5, 16}}) {
+       std::initializer_list<ControlMessage>{{kFragment, kType, kBlocks, 0, 5, 16},
+                                             {kFragment, kType, 0, 0, 5, 1 << 30},
+                                             {kFragment, kType, 0, 0, 6, 16},
+                                             {kAccept, kType, 0, 0, 5, 0},
+                                             {kOffer, DType(200), 0, 0, 7, 16},
+                                             {kInline, kType, 0, 0, 0, kRingPayloadBytes + 1},
+                                             {kEager, kType, kBlocks - 1, 0, 0, kBlockBytes + 1},
+                                             {kEager, kType, 0, 0, 0, kEagerBytes + 1},
+                                             {ControlMessage::Kind(9), kType, 0, 0, 5, 16}}) {
     World world(2);
     std::vector<float> values(4);
-    P2PEngine& p2p = world.groups[0]->p2p();
-    const auto receive = p2p.start(false, span_of(values), kType, 1, 0);
-    Ring& ring = Segment(world.memory, 2, {}).ring(1, 0);
-    ring.notes[0] = accepted_offer;
-    ring.notes[1] = bad;
-    ring.written = 2;
     NoHooks hooks;
-    CHECK(says(failure_of([&] { p2p.wait(*receive, hooks); }), "rank 11 wrote a corrupt note"));
+    P2PEngine& p2p = world.groups[0]->p2p();
+    const auto receive = p2p.start({false, span_of(values), kType, 1, 0}, hooks);
+    const Segment segment(world.memory, 2, {});
+    RingWriter ring(segment.ring(1, 0));
+    for (const ControlMessage& message : {accepted_offer, bad}) {
+      ring.next()->message = message;
+      ring.publish(*ring.next());
+    }
+    segment.control(0).is_sender[1] = true;
+    segment.control(0).sender_count = 1;
+    CHECK(says(failure_of([&] { p2p.wait(*receive, hooks); }), "rank 11 wrote a corrupt message"));
   }
 }
 
@@ -144,7 +152,7 @@ TEST(a_symmetric_offset_out_of_bounds_is_not_followed) {
   NoHooks hooks;
   const size_t bytes = 64 << 10;
   const auto symmetric = new_memory(2, bytes);
-  world.groups[0]->add_symmetric(symmetric, hooks);
+  world.groups[0]->add_symmetric(symmetric);
   Slot& slot = Segment(world.memory, 2, {}).control(1).lanes[0].slots[1];
   const uint64_t address[] = {1, uint64_t{1} << 40};
   slot.header = {Collective::kAllReduce, kType, ReduceOp::kSum, -1, bytes / 4};

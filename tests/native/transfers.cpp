@@ -7,27 +7,28 @@ constexpr DType kType = DType::kUInt32;
 
 std::vector<uint32_t> message(int from, int to, int index) {
   const uint64_t seed = mix(from * 64 + to, index);
-  std::vector<uint32_t> values(index % 8 == 0 ? seed % (5 * kFragmentBytes / 4) : seed % 3 * 10);
+  const size_t most[] = {7 * kFragmentBytes, 8, kEagerBytes, 2 * kRingPayloadBytes, 64};
+  std::vector<uint32_t> values(seed % (most[index % 5] / 4));
   for (size_t at = 0; at < values.size(); ++at) values[at] = seed + at;
   return values;
 }
 
 TEST(many_pending_messages_match_by_tag_and_keep_their_order) {
-  constexpr int kSize = 3, kMessages = 4 * kRingMessages, kTags = 4;
+  constexpr int kSize = 3, kMessages = 2 * kRingSlots, kTags = 4;
   World(kSize).run([&](Group& group, int rank, WaitHooks& hooks) {
     std::map<std::pair<int, int>, std::vector<uint32_t>> sent, received;
     std::vector<std::shared_ptr<Transfer>> transfers;
     for (const int peer : {(rank + 1) % kSize, (rank + 2) % kSize}) {
       for (int index = 0; index < kMessages; ++index) {
         const Span data = span_of(sent[{peer, index}] = message(rank, peer, index));
-        transfers.push_back(group.p2p().start(true, data, kType, peer, index % kTags));
+        transfers.push_back(group.p2p().start({true, data, kType, peer, index % kTags}, hooks));
       }
       group.barrier(hooks);  // pending sends hold up no collective
       for (int tag = kTags - 1; tag >= 0; --tag) {
         for (int index = tag; index < kMessages; index += kTags) {
           auto& values = received[{peer, index}];
           values.resize(message(peer, rank, index).size());
-          transfers.push_back(group.p2p().start(false, span_of(values), kType, peer, tag));
+          transfers.push_back(group.p2p().start({false, span_of(values), kType, peer, tag}, hooks));
         }
       }
     }
@@ -41,8 +42,8 @@ TEST(a_receive_from_any_source_learns_its_sender) {
   World(4).run([](Group& group, int rank, WaitHooks& hooks) {
     uint32_t value = rank, senders = 0;
     for (int count = rank ? 1 : 3; count > 0; --count) {
-      const auto transfer =
-          group.p2p().start(rank != 0, span_of(&value, 1), kType, rank ? 0 : kAnySource, 7);
+      const auto transfer = group.p2p().start(
+          {rank != 0, span_of(&value, 1), kType, rank ? 0 : kAnySource, 7}, hooks);
       group.p2p().wait(*transfer, hooks);
       if (rank == 0) CHECK(transfer->peer == static_cast<int>(value));
       senders |= 1 << value;
@@ -52,12 +53,59 @@ TEST(a_receive_from_any_source_learns_its_sender) {
 }
 
 TEST(a_transfer_ends_without_a_waiter) {
+  World(2).run([](Group& group, int rank, WaitHooks& hooks) {
+    for (int index = 0; index < 10; ++index) {
+      const auto expected = message(0, 1, index);
+      auto values = rank == 0 ? expected : std::vector<uint32_t>(expected.size());
+      // For the first few, the receiver's thread has stopped ticking.
+      if (rank == 0 && index < 3) std::this_thread::sleep_for(2 * kIdleTicks * kProgressTick);
+      const auto transfer =
+          group.p2p().start({rank == 0, span_of(values), kType, 1 - rank, 0}, hooks);
+      while (!transfer->ended()) std::this_thread::yield();
+      CHECK(values == expected);
+    }
+  });
+}
+
+TEST(unmatched_eager_messages_are_bounded_and_outlive_their_sender) {
+  for (const size_t count : {size_t{1}, kEagerBytes / 4}) {
+    World world(2);
+    NoHooks hooks;
+    P2PEngine &sender = world.groups[0]->p2p(), &receiver = world.groups[1]->p2p();
+    const size_t eager = count == 1 ? RingWriter::kInlineCredits + kBlocks / 2 : 4;
+    std::vector<uint32_t> values(count);
+    const Message send{true, span_of(values), kType, 1, 0};
+    for (values[0] = 0; values[0] < eager; ++values[0])
+      sender.wait(*sender.start(send, hooks), hooks);
+    CHECK(!sender.wait(*sender.start(send, hooks), hooks, deadline_in(0.02)));
+    world.groups[0].reset();
+
+    const auto receive = [&] {
+      receiver.wait(*receiver.start({false, span_of(values), kType, 0, 0}, hooks), hooks);
+    };
+    for (size_t index = 0; index < eager; ++index) {
+      receive();
+      CHECK(values[0] == index);
+    }
+    CHECK(says(failure_of(receive), "rank 10 had left"));
+  }
+}
+
+TEST(threads_share_an_engine) {
   World(2).run([](Group& group, int rank, WaitHooks&) {
-    const auto expected = message(0, 1, 0);
-    auto values = rank == 0 ? expected : std::vector<uint32_t>(expected.size());
-    const auto transfer = group.p2p().start(rank == 0, span_of(values), kType, 1 - rank, 0);
-    while (!transfer->done) std::this_thread::yield();
-    CHECK(values == expected);
+    const auto ping_pong = [&](int tag) {
+      NoHooks hooks;
+      for (int index = 0; index < 100; ++index) {
+        const bool sends = index % 2 == rank;
+        const auto expected = message(tag, 0, index);
+        auto values = sends ? expected : std::vector<uint32_t>(expected.size());
+        const Message one{sends, span_of(values), kType, 1 - rank, tag};
+        group.p2p().wait(*group.p2p().start(one, hooks, /*attended=*/true), hooks);
+        CHECK(values == expected);
+      }
+    };
+    std::jthread other(ping_pong, 1);
+    ping_pong(0);
   });
 }
 

@@ -20,7 +20,7 @@ BLOCKING = {
     "large async": lambda group: group.all_reduce(torch.ones(1 << 20), async_op=True).wait(),
     "broadcast as root": lambda group: group.broadcast(torch.ones(4), 0),
     "object": lambda group: group.all_gather_object([None] * group.size, 1),
-    "send": lambda group: group.send(torch.ones(4), 1),
+    "send": lambda group: group.send(torch.ones(1 << 16), 1),
     "recv": lambda group: group.recv(torch.ones(4), 1),
     "any source": lambda group: group.recv(torch.ones(4)),
 }
@@ -67,8 +67,13 @@ MISMATCHES = {
         lambda g, t: g.all_to_all_single(t[: 2 + g.rank], t[8:10], [1 + g.rank, 1], [1, 1]),
         ["all_to_all sends 1 elements to rank 1", "all_to_all expects 2 elements from rank 0"],
     ),
-    "message": (
-        lambda g, t: g.recv(t[:6], 0) if g.rank else g.send(t[:4], 1),
+    "large message": (
+        lambda g, t: g.recv(t[:60_000], 0) if g.rank else g.send(t[:40_000], 1),
+        ["send(float32, 40000 elements, tag 0)", "recv(float32, 60000 elements, tag 0)"],
+    ),
+    # A small send has returned by then, so its rank learns of it in the next call.
+    "small message": (
+        lambda g, t: g.recv(t[:6], 0) if g.rank else g.send(t[:4], 1) or g.barrier(),
         ["send(float32, 4 elements, tag 0)", "recv(float32, 6 elements, tag 0)"],
     ),
 }

@@ -34,6 +34,7 @@ struct Config {
   std::chrono::duration<double> timeout{60};
   bool crowded = false;  // the ranks outnumber their cores
   Tuning tuning;
+  std::vector<int> cpus = {};  // where its threads may run; with none, wherever their starter may
 
   int size() const { return static_cast<int>(global_ranks.size()); }
 };

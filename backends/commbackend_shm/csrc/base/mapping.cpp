@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <system_error>
 
+#include "base/resources.h"
+
 namespace shm {
 
 int create_memory_file(size_t bytes) {
@@ -20,6 +22,18 @@ int create_memory_file(size_t bytes) {
   const int error = errno;
   if (fd >= 0) close(fd);
   throw std::system_error(error, std::generic_category());
+}
+
+void reserve_pages(Span span, int ranks) {
+  if (const size_t available = available_memory(); span.size > available / ranks) {
+    throw std::runtime_error("only " + std::to_string(available) + " bytes are available");
+  }
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which old headers lack
+  const size_t before = reinterpret_cast<uintptr_t>(span.data) % getpagesize();
+  // A kernel before 5.14 says EINVAL, and then allocates each page when it is touched.
+  if (madvise(span.data - before, before + span.size, kPopulateWrite) != 0 && errno != EINVAL) {
+    throw std::system_error(ENOMEM, std::generic_category());
+  }
 }
 
 Mapping::Mapping(int fd, int regions, size_t region_bytes)

@@ -7,6 +7,10 @@ namespace shm {
 // A nameless file of zeros whose size is sealed. The caller closes it.
 int create_memory_file(size_t bytes);
 
+// Gives the pages of a sparse memory file that `span` touches their memory, so that no access can
+// fault. Throws if that would wake an OOM killer, supposing that `ranks` do the same at once.
+void reserve_pages(Span span, int ranks = 1);
+
 // A shared mapping of a memory file that holds one equal region per rank.
 class Mapping {
  public:

@@ -21,7 +21,7 @@ void futex_wake_all(Word& word) {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-std::thread start_thread(const char* name, std::function<void()> body) {
+std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body) {
   struct BlockedSignals {  // a new thread inherits the mask
     BlockedSignals() {
       sigset_t all;
@@ -33,6 +33,11 @@ std::thread start_thread(const char* name, std::function<void()> body) {
   } blocked;
   std::thread thread(std::move(body));
   pthread_setname_np(thread.native_handle(), name);
+  // An OpenMP runtime may have bound the starter to one core.
+  cpu_set_t set;
+  CPU_ZERO(&set);
+  for (const int cpu : cpus) CPU_SET(cpu, &set);
+  if (!cpus.empty()) pthread_setaffinity_np(thread.native_handle(), sizeof(set), &set);
   return thread;
 }
 

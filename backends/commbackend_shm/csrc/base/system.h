@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <thread>
 
 namespace shm {
@@ -15,12 +16,15 @@ using Word = std::atomic<uint32_t>;
 // How often a sleeping wait looks at the peers, the deadline and the caller's signals.
 inline constexpr std::chrono::milliseconds kTick{20};
 
+// About two microseconds: what a peer that is in step can take, and too short to tell the hooks of.
+inline constexpr int kQuickPolls = 64;
+
 // Sleeps while `word` holds `seen`, until it is woken or `limit` has passed.
 void futex_wait(Word& word, uint32_t seen, std::chrono::nanoseconds limit);
 void futex_wake_all(Word& word);
 
 // A thread that takes no signals: they must reach the thread that can act on them.
-std::thread start_thread(const char* name, std::function<void()> body);
+std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body);
 
 inline void cpu_relax() {
 #if defined(__x86_64__)
@@ -44,6 +48,10 @@ class WaitHooks {
 };
 
 struct NoHooks final : WaitHooks {};
+
+struct BackgroundHooks final : WaitHooks {
+  bool in_background() const override { return true; }
+};
 
 // The waking part of a wait: polls until `ready`, and returns false once it is time to sleep.
 // `crowded` says that the ranks outnumber the cores, so that spinning keeps a peer from running.

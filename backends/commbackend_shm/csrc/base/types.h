@@ -56,6 +56,9 @@ struct Span {
     if (offset >= size) return {};
     return {data + offset, length < size - offset ? length : size - offset};
   }
+  bool overlaps(Span other) const {
+    return size && other.size && data < other.data + other.size && other.data < data + size;
+  }
 };
 
 inline constexpr size_t kLineBytes = 64;

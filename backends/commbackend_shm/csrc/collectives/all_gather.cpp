@@ -13,12 +13,13 @@ void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, 
       const size_t width = std::min(chunk_bytes_, end - at);
       const Span part = offer.clip(at, width);
       const auto keep_own = [&] { lane.copy(output(rank_).clip(at, width), part.data, policy); };
-      channel.next_step();
-      lane.stage(channel.outbox(rank_, width), part, policy);
       // In the first step nothing is written before the ranks' calls are known to agree.
       const bool early = !channel.announcing();
-      if (early) keep_own();
-      lane.sync(width);
+      const auto fill = [&] {
+        lane.stage(channel.outbox(rank_, width), part, policy);
+        if (early) keep_own();
+      };
+      if (!lane.step(width, /*reduces=*/false, fill)) return;
       if (!early) keep_own();
       for (int hop = 1; hop < size_; ++hop) {
         const int peer = peer_at(hop);
@@ -43,15 +44,19 @@ void Group::all_gather(Parts outputs, Span input, DType dtype, WaitHooks& hooks)
   const size_t longest = outputs.longest();
   const Header header{Collective::kAllGather,   dtype,           {}, kEveryRank,
                       longest / size_of(dtype), outputs.digest()};
-  const Scope scope(*this, header, hooks);
-  spread(input, longest, header.sizes ? Span{} : input, cache_policy(longest * (size_ + 1)),
+  begin(header, hooks);
+  all_gather_parts(outputs, input);
+}
+
+void Group::all_gather_parts(Parts outputs, Span input) {
+  const size_t longest = outputs.longest();
+  spread(input, longest, outputs.digest() ? Span{} : input, cache_policy(longest * (size_ + 1)),
          [&](int rank) { return outputs[rank]; });
 }
 
 void Group::gather(Parts outputs, Span input, DType dtype, int root, WaitHooks& hooks) {
   check_root(root);
-  const Scope scope(*this, {Collective::kGather, dtype, {}, root, input.size / size_of(dtype)},
-                    hooks);
+  begin({Collective::kGather, dtype, {}, root, input.size / size_of(dtype)}, hooks);
   spread(input, input.size, input, cache_policy(input.size * (size_ + 1)),
          [&](int rank) { return outputs[rank]; });
 }
@@ -59,7 +64,11 @@ void Group::gather(Parts outputs, Span input, DType dtype, int root, WaitHooks& 
 void Group::broadcast(Span data, DType dtype, int root, WaitHooks& hooks) {
   check_root(root);
   const Header header{Collective::kBroadcast, dtype, {}, root, data.size / size_of(dtype)};
-  const Scope scope(*this, header, hooks);
+  begin(header, hooks);
+  broadcast_whole(data, root);
+}
+
+void Group::broadcast_whole(Span data, int root) {
   CachePolicy policy = cache_policy(data.size);
   // A single receiver has memory bandwidth to spare, so streaming pays only later.
   if (size_ == 2) policy.past_cache = cache_policy(data.size / 4).past_cache;

@@ -15,15 +15,14 @@ namespace shm {
 void Group::all_reduce(Span data, DType dtype, ReduceOp op, WaitHooks& hooks) {
   const Reducer reduce = reducer(dtype, op);
   const Header header{Collective::kAllReduce, dtype, op, kEveryRank, data.size / size_of(dtype)};
-  const Scope scope(*this, header, hooks);
+  begin(header, hooks);
   reduce_whole(data, reduce, kEveryRank);
 }
 
 void Group::reduce(Span data, DType dtype, ReduceOp op, int root, WaitHooks& hooks) {
   check_root(root);
   const Reducer reduce = reducer(dtype, op);
-  const Scope scope(*this, {Collective::kReduce, dtype, op, root, data.size / size_of(dtype)},
-                    hooks);
+  begin({Collective::kReduce, dtype, op, root, data.size / size_of(dtype)}, hooks);
   reduce_whole(data, reduce, root);
 }
 
@@ -33,13 +32,12 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
   if (data.size <= config_.tuning.one_shot_bytes) {
     Channel& channel = lanes_[0].channel;
     std::vector<const byte*>& inputs = lanes_[0].inputs;
-    channel.next_step();
-    if (root != rank_) copy_now(channel.outbox(rank_, data.size), data.data, data.size);
-    channel.publish();
+    const auto fill = [&] {
+      if (root != rank_) copy_now(channel.outbox(rank_, data.size), data.data, data.size);
+    };
+    if (!lanes_[0].step(0, /*reduces=*/true, fill) || !keeps_result) return;
     for (int rank = 0; rank < size_; ++rank) inputs[rank] = channel.outbox(rank, data.size);
     inputs[rank_] = data.data;
-    channel.await_peers();
-    if (!keeps_result) return;
     return reduce(data.data, channel.claimable(data.size), inputs.data(), size_, data.size, {});
   }
 

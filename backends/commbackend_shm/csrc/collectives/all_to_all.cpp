@@ -28,12 +28,12 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
     return lane.channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
   };
   const auto give = [&](Lane& lane, size_t at, size_t width) {
-    lane.channel.next_step();
-    for (int hop = 1; hop < size_; ++hop) {
-      const Span part = inputs[peer_at(hop)].clip(at, width);
-      lane.stage(slice(lane, rank_, peer_at(hop), width), part, policy);
-    }
-    lane.sync(width);
+    return lane.step(width, /*reduces=*/false, [&] {
+      for (int hop = 1; hop < size_; ++hop) {
+        const Span part = inputs[peer_at(hop)].clip(at, width);
+        lane.stage(slice(lane, rank_, peer_at(hop), width), part, policy);
+      }
+    });
   };
   const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
     lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), policy,
@@ -64,7 +64,7 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
     const auto first_width = [&](const Header& header) {
       return std::min<uint64_t>(slice_bytes_ / element_bytes, header.count) * element_bytes;
     };
-    give(first, 0, first_width(call_.header));
+    if (!give(first, 0, first_width(call_.header))) return;
     longest = settle();
     keep_own(first, 0, slice_bytes_);
     for (int hop = 1; hop < size_; ++hop) {
@@ -88,8 +88,7 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
 
 void Group::scatter(Span output, Parts inputs, DType dtype, int root, WaitHooks& hooks) {
   check_root(root);
-  const Scope scope(*this, {Collective::kScatter, dtype, {}, root, output.size / size_of(dtype)},
-                    hooks);
+  begin({Collective::kScatter, dtype, {}, root, output.size / size_of(dtype)}, hooks);
   exchange(
       inputs, cache_policy(output.size), [&](int rank) { return rank == root ? output : Span{}; },
       [&] { return output.size; });
@@ -104,7 +103,7 @@ void Group::all_to_all(Parts outputs, Parts inputs, DType dtype, WaitHooks& hook
     header.sizes -= pair_digest(peer, rank_, outputs[peer].size);
     touched += inputs[peer].size + outputs[peer].size;
   }
-  const Scope scope(*this, header, hooks);
+  begin(header, hooks);
   exchange(
       inputs, cache_policy(touched), [&](int rank) { return outputs[rank]; },
       [&] {

@@ -47,7 +47,8 @@ Group::Group(std::shared_ptr<Mapping> memory, Config config)
           whole_lines(std::min(config_.tuning.chunk_bytes, config_.tuning.buffer_bytes / size_))),
       segment_(std::move(memory), size_, config_.tuning),
       membership_(segment_, config_),
-      p2p_(segment_, membership_, config_),
+      p2p_(segment_, membership_, config_, kernels_),
+      pool_(config_.cpus),
       peer_memory_(size_) {
   for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
     lanes_.push_back({Channel(segment_, membership_, config_, lane), Copier(kernels_),
@@ -56,40 +57,32 @@ Group::Group(std::shared_ptr<Mapping> memory, Config config)
   }
 }
 
-Group::Scope::Scope(Group& group, const Header& header, WaitHooks& hooks) : group_(group) {
-  group.membership_.throw_if_failed();
-  const std::thread::id self = std::this_thread::get_id();
-  for (std::thread::id other; !group.caller_.compare_exchange_strong(other, self); other = {}) {
-    if (other == self)
-      throw std::logic_error("a signal handler called a collective within another");
-    hooks.will_block();
-    std::this_thread::sleep_for(std::chrono::microseconds(50));
-    group.membership_.throw_if_failed();
+void Group::begin(const Header& header, WaitHooks& hooks) {
+  membership_.throw_if_failed();
+  if (!staging_reserved_ && header.collective != Collective::kBarrier) [[unlikely]] {
+    // The owner reserves its buffers, which puts them on its NUMA node. A pair shares them all.
+    membership_.reserve(segment_.staging(rank_), size_);
+    if (size_ == 2) membership_.reserve(segment_.staging(1 - rank_));
+    staging_reserved_ = true;
   }
-  if (!group.membership_.healthy()) {  // the call before this one may have stopped half way
-    group.caller_.store({});
-    group.membership_.throw_if_failed();
-  }
-  group.call_.header = header;
-  ++group.call_.number;
-  group.hooks_ = &hooks;
-  group.lanes_[0].channel.open(group.call_, hooks, /*announce=*/true);
+  call_.header = header;
+  call_.number += lanes_[0].phase != Lane::kResuming;
+  hooks_ = &hooks;
+  lanes_[0].channel.open(call_, hooks, /*announce=*/true);
 }
-
-Group::Scope::~Scope() { group_.caller_.store({}, std::memory_order_release); }
 
 void Group::barrier(WaitHooks& hooks) {
-  const Scope scope(*this, {}, hooks);
-  lanes_[0].channel.barrier();
+  begin({}, hooks);
+  lanes_[0].step(0, /*reduces=*/false, [] {});
 }
 
-void Group::skip(WaitHooks& hooks) {
-  const Scope scope(*this, {}, hooks);
+void Group::skip() {
+  membership_.throw_if_failed();
+  ++call_.number;
   ++call_.skipped_calls;
 }
 
-void Group::add_symmetric(const std::shared_ptr<Mapping>& memory, WaitHooks& hooks) {
-  const Scope scope(*this, {}, hooks);
+void Group::add_symmetric(const std::shared_ptr<Mapping>& memory) {
   std::erase_if(symmetric_, [](const Symmetric& entry) { return entry.memory.expired(); });
   symmetric_.push_back({++symmetric_count_, memory});
 }
@@ -139,10 +132,8 @@ void Group::split_among(int lanes, size_t begin, size_t end,
     pool_.run(lanes, run_lane,
               [&] { membership_.throw_if_interrupted(describe(call_.header, config_), *hooks_); });
   } catch (const std::system_error& error) {
-    const int self = config_.global_ranks[rank_];
-    throw membership_.fail(Failure(
-        Failure::Kind::kPeer,
-        "rank " + std::to_string(self) + " could not start a thread: " + error.what(), {self}));
+    throw membership_.blame_one(rank_,
+                                std::string("could not start a thread (") + error.what() + ")");
   }
 }
 

@@ -1,6 +1,6 @@
 // One rank's view of a group, and its collectives.
 //
-// Every collective blocks. Calls from several threads run one at a time. A call with a part per
+// Every collective blocks. One thread makes them at a time: see queue.h. A call with a part per
 // rank takes `Parts`, and outputs overlap nothing, except that this rank's own part can be in
 // place. Each throws Failure or Interrupted, after which its outputs are undefined, unless the
 // ranks' calls differed: that is found before anything is written.
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <span>
 
+#include "collectives/call.h"
 #include "collectives/lanes.h"
 #include "kernels/copier.h"
 #include "p2p/engine.h"
@@ -58,21 +59,40 @@ class Group {
   void gather(Parts outputs, Span input, DType dtype, int root, WaitHooks& hooks);
   void scatter(Span output, Parts inputs, DType dtype, int root, WaitHooks& hooks);
   void all_to_all(Parts outputs, Parts inputs, DType dtype, WaitHooks& hooks);
+  void broadcast_coalesced(std::span<const Span> tensors, DType dtype, int root, WaitHooks& hooks);
+  void all_gather_coalesced(std::span<const Span> outputs, std::span<const Span> inputs,
+                            DType dtype, WaitHooks& hooks);
+  void reduce_scatter_coalesced(std::span<const Span> outputs, std::span<const Span> inputs,
+                                DType dtype, ReduceOp op, WaitHooks& hooks);
+
+  void execute(const Call& call, WaitHooks& hooks);
+  // The calls of a coalescing block, with the neighbours that allow it fused.
+  void execute_block(std::span<const Call> calls, WaitHooks& hooks);
+
+  // Publishes this rank's side of a call that takes one round, without waiting. Returns false for
+  // any other. The next thing to be executed must be that call.
+  bool post(const Call& call);
+  // After `post`: whether executing the call would not have to wait.
+  bool can_finish_at_once() const;
 
   // Counts a call that was switched off, so that a rank that skipped alone is found out.
-  void skip(WaitHooks& hooks);
+  void skip();
+  // The same, and fills its outputs from this rank's own inputs.
+  void skip(const Call& call);
 
   // Lets collectives read tensors in `memory` where they lie. Every rank adds the same files in the
   // same order. The group does not keep the memory alive.
-  void add_symmetric(const std::shared_ptr<Mapping>& memory, WaitHooks& hooks);
+  void add_symmetric(const std::shared_ptr<Mapping>& memory);
 
   bool can_reduce(DType dtype, ReduceOp op) const { return kernels_.reducer(dtype, op); }
+  Parts parts_of(const SpanList& list) const {
+    return list.size() == 1 ? Parts(list[0], size_) : Parts(list);
+  }
   const Config& config() const { return config_; }
   Membership& membership() { return membership_; }
   P2PEngine& p2p() { return p2p_; }
 
  private:
-  static constexpr int kEveryRank = -1;  // as a root
   static constexpr size_t kBucketBytes = 256 << 10;
 
   // How a call's copies treat the cache, going by the size of its tensors. The fields are `Copy`'s.
@@ -85,6 +105,26 @@ class Group {
     Copier copier;
     RouteSelector route;
     std::vector<const byte*> inputs;  // a reducer's
+    // A call that is posted runs twice: up to its flag, and then from there on.
+    enum Phase { kWhole, kPosting, kResuming } phase = kWhole;
+
+    // Begins a step, whose data `fill` stages. Returns false if the call ends here for now.
+    template <class Fill>
+    bool step(size_t width, bool reduces, Fill fill) {
+      if (phase == kResuming) {
+        phase = kWhole;
+        channel.await_peers();
+        return true;
+      }
+      channel.next_step();
+      fill();
+      if (phase == kWhole) return sync(width, reduces), true;
+      copier.flush();
+      channel.publish();
+      channel.wake_sleepers();
+      phase = kResuming;
+      return false;
+    }
 
     void stage(byte* outbox, Span data, CachePolicy policy) {
       copier.add({outbox, data.data, data.size, policy.cold, route.via_memory(data.size)});
@@ -115,15 +155,7 @@ class Group {
     std::weak_ptr<Mapping> memory;
   };
 
-  // Holds the group for one call.
-  class Scope {
-   public:
-    Scope(Group& group, const Header& header, WaitHooks& hooks);
-    ~Scope();
-
-   private:
-    Group& group_;
-  };
+  void begin(const Header& header, WaitHooks& hooks);
 
   // Covers `bytes` with `staged(lane, begin, end)`, which takes at least one step, or with
   // `direct(lane, begin, end)` if every rank's `shared` is symmetric memory: see `peer_memory_`.
@@ -162,7 +194,12 @@ class Group {
   }
   void check_root(int root) const;
 
+  void execute_fused(std::span<const Call> calls, WaitHooks& hooks);
+
   void reduce_whole(Span data, Reducer reduce, int root);
+  void reduce_parts(Span output, Parts inputs, Reducer reduce);
+  void broadcast_whole(Span data, int root);
+  void all_gather_parts(Parts outputs, Span input);
   template <class Output>
   void spread(Span offer, size_t longest, Span shared, CachePolicy policy, Output output);
   template <class Output, class Settle>
@@ -185,8 +222,7 @@ class Group {
   std::vector<Lane> lanes_;
   LanePool pool_;
 
-  // All that follows belongs to the thread in `caller_`.
-  std::atomic<std::thread::id> caller_;
+  bool staging_reserved_ = false;
   Channel::Call call_{};
   WaitHooks* hooks_ = nullptr;
   std::vector<Symmetric> symmetric_;

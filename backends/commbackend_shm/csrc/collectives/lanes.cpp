@@ -31,7 +31,7 @@ void LanePool::run(int lanes, const std::function<void(int)>& work,
   std::unique_lock lock(mutex_);
   for (int lane = threads_.size() + 1; lane < lanes; ++lane) {
     threads_.push_back(
-        start_thread("shm-lane", [this, lane, round = round_] { serve(lane, round); }));
+        start_thread("shm-lane", cpus_, [this, lane, round = round_] { serve(lane, round); }));
   }
   work_ = &work;
   lanes_ = lanes;

@@ -12,7 +12,7 @@ namespace shm {
 
 class LanePool {
  public:
-  LanePool() = default;
+  explicit LanePool(std::span<const int> cpus) : cpus_(cpus) {}
   ~LanePool();
 
   // Runs `work` for each lane, and returns or rethrows once all have ended. While the caller waits
@@ -23,6 +23,7 @@ class LanePool {
  private:
   void serve(int lane, uint64_t round);
 
+  const std::span<const int> cpus_;
   std::mutex mutex_;
   std::condition_variable started_, ended_;
   std::vector<std::thread> threads_;  // started on first use

@@ -9,7 +9,12 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
   const size_t longest = inputs.longest();
   const Header header{Collective::kReduceScatter, dtype,          op, kEveryRank,
                       longest / size_of(dtype),   inputs.digest()};
-  const Scope scope(*this, header, hooks);
+  begin(header, hooks);
+  reduce_parts(output, inputs, reduce);
+}
+
+void Group::reduce_parts(Span output, Parts inputs, Reducer reduce) {
+  const size_t longest = inputs.longest();
   const CachePolicy policy = cache_policy(longest * (size_ + 1));
 
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
@@ -19,14 +24,13 @@ void Group::reduce_scatter(Span output, Parts inputs, DType dtype, ReduceOp op, 
       const auto slice = [&](int from, int to) {
         return channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
       };
-      channel.next_step();
-      for (int hop = 1; hop < size_; ++hop) {
-        const int peer = peer_at(hop);
-        const Span part = inputs[peer].clip(at, width);
-        lane.stage(slice(rank_, peer), part, policy);
-        lane.inputs[peer] = slice(peer, rank_);
-      }
-      lane.sync(width, /*reduces=*/true);
+      const auto fill = [&] {
+        for (int hop = 1; hop < size_; ++hop) {
+          lane.stage(slice(rank_, peer_at(hop)), inputs[peer_at(hop)].clip(at, width), policy);
+        }
+      };
+      if (!lane.step(width, /*reduces=*/true, fill)) return;
+      for (int hop = 1; hop < size_; ++hop) lane.inputs[peer_at(hop)] = slice(peer_at(hop), rank_);
       const Span own = output.clip(at, width);
       lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
       reduce(own.data, channel.claimable(own.size), lane.inputs.data(), size_, own.size,

@@ -1,19 +1,16 @@
+// The protocol: matching, and what goes into and comes out of the rings.
 #include "p2p/engine.h"
 
 #include <algorithm>
-#include <future>
 #include <utility>
-
-#include "kernels/copier.h"
 
 namespace shm {
 namespace {
 
-// A receiver that has stalled must leave fragments for the others.
-constexpr int kFragmentsPerReceiver = kFragments / 2;
+using enum ControlMessage::Kind;
 
-bool matches(const Transfer& receive, int sender, const ControlMessage& offer) {
-  return receive.tag == offer.tag && (receive.peer == sender || receive.peer == kAnySource);
+bool matches(const Transfer& receive, int sender, const ControlMessage& message) {
+  return receive.tag == message.tag && (receive.peer == sender || receive.peer == kAnySource);
 }
 
 std::string contents(DType dtype, size_t bytes, int tag) {
@@ -23,141 +20,273 @@ std::string contents(DType dtype, size_t bytes, int tag) {
 
 }  // namespace
 
-P2PEngine::P2PEngine(const Segment& segment, Membership& membership, const Config& config)
-    : segment_(segment),
-      membership_(membership),
-      config_(config),
-      own_(segment.control(config.rank)) {
-  const auto arrived = std::make_shared<std::promise<void>>();
-  std::future<void> arrival = arrived->get_future();
-  thread_ = start_thread("shm-p2p", [this, arrived] {
-    membership_.arrive();
-    arrived->set_value();
-    serve();
-    membership_.leave();
-  });
-  arrival.wait();
-}
-
-void P2PEngine::close() {
-  std::call_once(closed_, [&] {
-    membership_.close();
-    stopping_.store(true);
-    own_.doorbell.fetch_add(1);
-    futex_wake_all(own_.doorbell);
-    thread_.join();
-    const std::lock_guard lock(mutex_);  // a waiter may be in the middle of a copy
-    finished_.notify_all();
-  });
-}
-
-void P2PEngine::serve() {
-  for (uint32_t seen = own_.doorbell.load(); !stopping_.load(); seen = own_.doorbell.load()) {
-    {
-      const std::lock_guard lock(mutex_);
-      progress();
-    }
-    futex_wait(own_.doorbell, seen, std::chrono::hours(1));
-  }
-}
-
-void P2PEngine::ring_doorbell(int rank) {
-  RankControl& peer = segment_.control(rank);
-  peer.doorbell.fetch_add(1);
-  if (!peer.pollers.load()) futex_wake_all(peer.doorbell);
-}
-
-std::shared_ptr<Transfer> P2PEngine::start(bool is_send, Span data, DType dtype, int peer,
-                                           int tag) {
-  if (peer < (is_send ? 0 : kAnySource) || peer >= config_.size()) {
+std::shared_ptr<Transfer> P2PEngine::start(const Message& message, WaitHooks& hooks,
+                                           bool attended) {
+  if (message.peer < (message.is_send ? 0 : kAnySource) || message.peer >= config_.size()) {
     throw std::invalid_argument("no such peer");
   }
-  const Pointer transfer(new Transfer{is_send, data, dtype, peer, tag});
-  const std::lock_guard lock(mutex_);
-  membership_.throw_if_failed();
-  if (is_send) {
-    transfer->id = next_id_++;
-    offered_.emplace(transfer->id, transfer);
-    outgoing_[peer].notes.push_back(
-        {ControlMessage::kOffer, dtype, 0, tag, transfer->id, data.size});
-  } else {
-    const auto offer = std::ranges::find_if(unmatched_offers_, [&](const Offer& offer) {
-      return matches(*transfer, offer.sender, offer.note);
-    });
-    if (offer == unmatched_offers_.end()) {
-      unmatched_receives_.push_back(transfer);
-    } else {
-      accept(transfer, *offer);
-      unmatched_offers_.erase(offer);
-    }
+  const Pointer transfer = std::make_shared<Transfer>(message);
+  std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock) {
+    hooks.will_block();
+    lock.lock();
   }
-  progress();
+  membership_.throw_if_failed();
+  ++pending_count_;
+  active_ = true;
+  try {
+    if (message.is_send) {
+      link(message.peer).backlog.push_back(transfer);
+      write_ring(message.peer);
+    } else {
+      const auto early = std::ranges::find_if(unexpected_, [&](const Unexpected& entry) {
+        return matches(*transfer, entry.sender, entry.message);
+      });
+      if (early == unexpected_.end()) {
+        posted_.push_back(transfer);
+      } else {
+        match(transfer, early->sender, early->message, early->payload);
+        unexpected_.erase(early);
+        write_ring(transfer->peer);
+      }
+    }
+  } catch (const Failure&) {
+    fail_all();
+    throw;
+  }
+  if (!attended && !transfer->ended() && !std::exchange(ticking_, true)) wake(config_.rank);
   return transfer;
 }
 
-void P2PEngine::wait(Transfer& transfer, WaitHooks& hooks) {
-  if (transfer.done.load()) return;
-
-  // Nobody wakes this rank's thread while `pollers` is up, so each ring is this caller's to answer.
-  own_.pollers.fetch_add(1);
-  std::unique_lock lock(mutex_, std::defer_lock);
-  uint32_t seen;
-  do {
-    seen = own_.doorbell.load();
-    hooks.will_block();
-    lock.lock();
-    progress();
-    lock.unlock();
-  } while (!transfer.done.load() && membership_.healthy() &&
-           spin_until([&] { return own_.doorbell.load() != seen || transfer.done.load(); }, hooks,
-                      config_.crowded));
-  own_.pollers.fetch_sub(1);
-
-  lock.lock();
-  progress();
-  auto since = Clock::now();
-  for (size_t moved = transfer.moved; !transfer.done.load();) {
+bool P2PEngine::progress() {
+  bool moved = false;
+  try {
     membership_.throw_if_failed();
-    if (finished_.wait_for(lock, kTick, [&] { return transfer.done.load(); })) return;
-    const std::string what = describe(transfer);
-    const std::vector<int> lost = lost_peers(transfer);
-    progress();  // a peer may have left its last notes behind
-    if (transfer.done.load()) return;
-    if (!lost.empty()) membership_.throw_gone(what, lost);
-    if (std::exchange(moved, transfer.moved) != transfer.moved) since = Clock::now();
-    if (Clock::now() - since > config_.timeout) {
-      std::vector<int> awaited;
-      for (int rank = 0; rank < config_.size(); ++rank) {
-        const bool could_send = transfer.peer == kAnySource && rank != config_.rank;
-        if (rank == transfer.peer || could_send) awaited.push_back(rank);
-      }
-      membership_.throw_timeout(what, awaited);
+    find_new_senders();
+    for (const int peer : peers_) {
+      moved |= read_ring(peer);
+      moved |= write_ring(peer);
     }
-    lock.unlock();  // the hooks may run a signal handler that uses the group
-    membership_.throw_if_interrupted(what, hooks);
-    lock.lock();
+  } catch (const Failure&) {
+    moved |= fail_all();  // the cause is in the membership, where the waiters look
   }
+  active_ |= moved;
+  return moved;
 }
 
-bool P2PEngine::poll(Transfer& transfer) {
-  if (transfer.done.load() || !membership_.healthy()) return true;
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  return lock && !lost_peers(transfer).empty();
+P2PEngine::Link& P2PEngine::link(int peer) {
+  if (!links_[peer]) {
+    links_[peer] = std::make_unique<Link>();
+    peers_.push_back(peer);
+  }
+  return *links_[peer];
 }
 
-std::vector<int> P2PEngine::lost_peers(const Transfer& transfer) const {
-  if (transfer.peer != kAnySource) {
-    return membership_.is_gone(transfer.peer) ? std::vector{transfer.peer} : std::vector<int>{};
-  }
-  // A rank that died could have been the sender. One that left had finished sending.
-  std::vector<int> gone;
-  bool death = false;
+// Merely reading a ring that was never opened would make the kernel allocate it.
+void P2PEngine::find_new_senders() {
+  const uint32_t count = own_.sender_count.load(std::memory_order_acquire);
+  if (std::exchange(known_senders_, count) == count) return;
   for (int rank = 0; rank < config_.size(); ++rank) {
-    if (rank == config_.rank || !membership_.is_gone(rank)) continue;
-    gone.push_back(rank);
-    death |= membership_.has_died(rank);
+    if (own_.is_sender[rank].load(std::memory_order_acquire) && !link(rank).in) {
+      link(rank).in.emplace(segment_.ring(rank, config_.rank));
+    }
   }
-  return death || std::ssize(gone) == config_.size() - 1 ? gone : std::vector<int>{};
+}
+
+bool P2PEngine::read_ring(int sender) {
+  std::optional<RingReader>& ring = links_[sender]->in;
+  uint64_t count = 0;
+  for (const RingSlot* slot; ring && count < kRingSlots && (slot = ring->next()); ++count) {
+    handle(sender, *slot);
+    ring->release();
+    if (!links_[sender]->sending.empty()) write_ring(sender);  // both ways stream side by side
+  }
+  if (count) notify(sender);  // it may be waiting for room, or for a fragment
+  return count;
+}
+
+void P2PEngine::handle(int sender, const RingSlot& slot) {
+  const ControlMessage message = slot.message;
+  Link& link = *links_[sender];
+  if (message.kind == kAccept) {
+    auto send = link.offered.extract(message.id);
+    if (!send) throw_corrupt(sender);
+    return link.sending.push_back(std::move(send.mapped()));
+  }
+  if (message.kind == kFragment) {
+    if (link.receiving.empty()) throw_corrupt(sender);
+    Transfer& receive = *link.receiving.front();
+    const size_t due = receive.data.clip(receive.moved, kFragmentBytes).size;
+    if (message.id != receive.id || message.bytes != due || !BlockPool::holds(message.block, due)) {
+      throw_corrupt(sender);
+    }
+    copy_out(receive, message);
+    if (receive.ended()) link.receiving.pop_front();
+    return;
+  }
+
+  const bool fits = message.kind == kInline  ? message.bytes <= kRingPayloadBytes
+                    : message.kind == kEager ? BlockPool::holds(message.block, message.bytes)
+                                             : message.kind == kOffer;
+  if (!fits || static_cast<size_t>(message.dtype) >= kDTypeCount) throw_corrupt(sender);
+  const auto receive = std::ranges::find_if(
+      posted_, [&](const Pointer& receive) { return matches(*receive, sender, message); });
+  if (receive != posted_.end()) {
+    match(*receive, sender, message, slot.payload);
+    posted_.erase(receive);
+  } else {
+    Unexpected& entry = unexpected_.emplace_back();
+    entry.sender = sender;
+    entry.message = message;
+    if (message.kind == kInline) copy_now(entry.payload, slot.payload, message.bytes);
+  }
+}
+
+void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& message,
+                      const byte* payload) {
+  if (receive->at_most ? message.bytes > receive->data.size
+                       : message.bytes != receive->data.size || message.dtype != receive->dtype) {
+    const auto line = [&](int rank) {
+      return "\n  rank " + std::to_string(config_.global_ranks[rank]);
+    };
+    throw membership_.fail(
+        Failure(Failure::Kind::kMismatch, "a message on group '" + config_.name +
+                                              "' differs between ranks" + line(sender) + ": send" +
+                                              contents(message.dtype, message.bytes, message.tag) +
+                                              line(config_.rank) + ": " + describe(*receive)));
+  }
+  receive->peer = sender;
+  receive->data.size = message.bytes;
+  if (message.kind == kInline) {
+    copy_now(receive->data.data, payload, message.bytes);
+    links_[sender]->in->return_inline_credit();
+    end(*receive);
+  } else if (message.kind == kEager) {
+    copy_out(*receive, message);
+  } else {
+    receive->id = message.id;
+    links_[sender]->backlog.push_back(receive);
+  }
+}
+
+void P2PEngine::copy_out(Transfer& receive, const ControlMessage& message) {
+  const bool large = receive.data.size >= config_.tuning.stream_bytes;
+  copier_.add({receive.data.data + receive.moved, segment_.block(receive.peer, message.block),
+               message.bytes, large, large, /*claims=*/true});
+  copier_.flush();
+  BlockPool::release(segment_.control(receive.peer), message.block,
+                     message.kind == kEager ? message.bytes : kFragmentBytes);
+  receive.moved += message.bytes;
+  if (receive.moved == receive.data.size) end(receive);
+}
+
+bool P2PEngine::write_ring(int receiver) {
+  Link& link = *links_[receiver];
+  if (link.backlog.empty() && link.sending.empty()) return false;
+  if (!link.out) {
+    Ring& ring = segment_.ring(config_.rank, receiver);
+    membership_.reserve({reinterpret_cast<byte*>(&ring), sizeof(ring)});
+    link.out.emplace(ring);
+    RankControl& peer = segment_.control(receiver);
+    peer.is_sender[config_.rank].store(true, std::memory_order_release);
+    peer.sender_count.fetch_add(1, std::memory_order_release);
+  }
+
+  bool wrote = false;
+  while (!link.backlog.empty() || !link.sending.empty()) {
+    RingSlot* const slot = link.out->next();
+    if (!slot) {
+      // A rank with nothing pending does not watch its rings.
+      if (!std::exchange(link.asked_for_room, true)) wake(receiver);
+      break;
+    }
+    link.asked_for_room = false;
+    if (!link.backlog.empty()) {
+      announce(link.backlog.front(), *slot);
+      link.backlog.pop_front();
+    } else if (!write_fragment(receiver, *slot)) {
+      break;
+    }
+    notify(receiver);
+    wrote = true;
+  }
+  return wrote;
+}
+
+void P2PEngine::announce(const Pointer& transfer, RingSlot& slot) {
+  Link& link = *links_[transfer->peer];
+  const Span data = transfer->data;
+  ControlMessage message{kOffer, transfer->dtype, 0, transfer->tag, transfer->id, data.size};
+  // A send to a rank that is known to be gone is left pending, so that waiting for it says so.
+  const bool eager = data.size <= kEagerBytes && !membership_.is_known_gone(transfer->peer);
+  if (!transfer->is_send) {
+    message.kind = kAccept;
+    link.receiving.push_back(transfer);
+  } else if (eager && data.size <= kRingPayloadBytes && link.out->take_inline_credit()) {
+    message.kind = kInline;
+    copy_now(slot.payload, data.data, data.size);
+  } else if (const auto block = eager && data.size ? pool_.take_eager(data.size) : std::nullopt) {
+    message.kind = kEager;
+    message.block = *block;
+    copy_in(data, *block);
+  } else {
+    message.id = transfer->id = link.offered.empty() ? 0 : link.offered.rbegin()->first + 1;
+    link.offered.emplace(message.id, transfer);
+  }
+  slot.message = message;
+  link.out->publish(slot);
+  if (message.kind == kInline || message.kind == kEager) end(*transfer);
+}
+
+bool P2PEngine::write_fragment(int receiver, RingSlot& slot) {
+  const std::optional<int> block = pool_.take_fragment(receiver);
+  if (!block) return false;
+  Link& link = *links_[receiver];
+  Transfer& send = *link.sending.front();
+  const Span part = send.data.clip(send.moved, kFragmentBytes);
+  copy_in(part, *block);
+  slot.message = {kFragment, send.dtype, static_cast<uint16_t>(*block),
+                  send.tag,  send.id,    part.size};
+  link.out->publish(slot);
+  send.moved += part.size;
+  if (send.moved == send.data.size) {
+    end(send);
+    link.sending.pop_front();
+  }
+  return true;
+}
+
+void P2PEngine::copy_in(Span part, int block) {
+  if (!pool_reserved_) {
+    membership_.reserve({segment_.block(config_.rank, 0), kBlocks * kBlockBytes});
+    pool_reserved_ = true;
+  }
+  copy_now(segment_.block(config_.rank, block), part.data, part.size);
+}
+
+void P2PEngine::end(Transfer& transfer) {
+  --pending_count_;
+  transfer.end(/*succeeded=*/true);
+}
+
+std::vector<P2PEngine::Pointer> P2PEngine::pending() const {
+  std::vector<Pointer> all(posted_.begin(), posted_.end());
+  for (const int peer : peers_) {
+    const Link& link = *links_[peer];
+    for (const auto* list : {&link.backlog, &link.sending, &link.receiving}) {
+      all.insert(all.end(), list->begin(), list->end());
+    }
+    for (const auto& [id, send] : link.offered) all.push_back(send);
+  }
+  return all;
+}
+
+bool P2PEngine::fail_all() {
+  const bool any = std::exchange(pending_count_, 0);
+  for (const Pointer& transfer : pending()) transfer->end(/*succeeded=*/false);
+  posted_.clear();
+  for (const int peer : std::exchange(peers_, {})) links_[peer].reset();
+  return any;
 }
 
 std::string P2PEngine::describe(const Transfer& transfer) const {
@@ -165,147 +294,8 @@ std::string P2PEngine::describe(const Transfer& transfer) const {
          contents(transfer.dtype, transfer.data.size, transfer.tag);
 }
 
-void P2PEngine::progress() {
-  if (!membership_.healthy()) return;  // the callers' memory may be gone
-  try {
-    for (int sender = 0; sender < config_.size(); ++sender) read_notes(sender);
-    for (auto entry = outgoing_.begin(); entry != outgoing_.end();) {
-      write_notes(entry->first);
-      const bool idle = entry->second.notes.empty() && entry->second.sends.empty();
-      entry = idle ? outgoing_.erase(entry) : std::next(entry);
-    }
-  } catch (const Failure&) {
-    finished_.notify_all();  // it is in the membership, where the waiters look
-  }
-}
-
-void P2PEngine::read_notes(int sender) {
-  Ring& ring = segment_.ring(sender, config_.rank);
-  uint32_t read = ring.read.load(std::memory_order_relaxed);
-  const uint32_t written = ring.written.load();
-  if (written - read > kRingMessages) throw_corrupt(sender);
-  while (read != written) {
-    const ControlMessage note = ring.notes[read % kRingMessages];
-    handle(sender, note);
-    ring.read.store(++read);
-    if (ring.wants_room.load() && ring.wants_room.exchange(0)) ring_doorbell(sender);
-  }
-}
-
-void P2PEngine::handle(int sender, const ControlMessage& note) {
-  if (note.kind == ControlMessage::kOffer && static_cast<size_t>(note.dtype) < kDTypeCount) {
-    const auto receive = std::ranges::find_if(unmatched_receives_, [&](const Pointer& receive) {
-      return matches(*receive, sender, note);
-    });
-    if (receive == unmatched_receives_.end()) return unmatched_offers_.push_back({sender, note});
-    accept(*receive, {sender, note});
-    unmatched_receives_.erase(receive);
-  } else if (note.kind == ControlMessage::kAccept) {
-    const auto send = offered_.find(note.id);
-    if (send == offered_.end() || send->second->peer != sender) throw_corrupt(sender);
-    outgoing_[sender].sends.push_back(send->second);
-    offered_.erase(send);
-  } else {
-    const auto entry = receiving_.find({sender, note.id});
-    if (note.kind != ControlMessage::kData || entry == receiving_.end()) throw_corrupt(sender);
-    Transfer& receive = *entry->second;
-    const Span part = receive.data.clip(receive.moved, kFragmentBytes);
-    if (note.fragment >= kFragments || note.bytes != part.size) throw_corrupt(sender);
-    copy_now(part.data, segment_.fragment(sender, note.fragment), part.size);
-    segment_.control(sender).fragment_busy[note.fragment].store(0);
-    receive.moved += part.size;
-    if (receive.moved == receive.data.size) {
-      finish(receive);
-      receiving_.erase(entry);
-    }
-    // The free fragment may be the one that a send to another rank waits for.
-    ring_doorbell(sender);
-  }
-}
-
-void P2PEngine::accept(const Pointer& receive, const Offer& offer) {
-  const ControlMessage& note = offer.note;
-  if (note.bytes != receive->data.size || note.dtype != receive->dtype) {
-    const auto line = [&](int rank) {
-      return "\n  rank " + std::to_string(config_.global_ranks[rank]);
-    };
-    throw membership_.fail(Failure(Failure::Kind::kMismatch,
-                                   "a message on group '" + config_.name +
-                                       "' differs between ranks" + line(offer.sender) + ": send" +
-                                       contents(note.dtype, note.bytes, note.tag) +
-                                       line(config_.rank) + ": " + describe(*receive)));
-  }
-  receive->peer = offer.sender;
-  receiving_.emplace(std::pair(offer.sender, note.id), receive);
-  outgoing_[offer.sender].notes.push_back(
-      {ControlMessage::kAccept, note.dtype, 0, note.tag, note.id, 0});
-}
-
-void P2PEngine::write_notes(int receiver) {
-  Outgoing& outgoing = outgoing_[receiver];
-  Ring& ring = segment_.ring(config_.rank, receiver);
-  uint32_t written = ring.written.load(std::memory_order_relaxed);
-  const auto full = [&] { return written - ring.read.load() >= kRingMessages; };
-  while (!outgoing.notes.empty() || !outgoing.sends.empty()) {
-    if (full()) {
-      ring.wants_room.store(1);
-      if (full()) return;
-    }
-    ControlMessage& note = ring.notes[written % kRingMessages];
-    const bool is_data = outgoing.notes.empty();
-    if (!is_data) {
-      note = outgoing.notes.front();
-      outgoing.notes.pop_front();
-    } else if (!write_data(receiver, note)) {
-      return;
-    }
-    ring.written.store(++written);
-    ring_doorbell(receiver);
-    // The receiver keeps the memory mapped, so the sender is free to go, even to exit.
-    if (is_data && outgoing.sends.front()->moved == outgoing.sends.front()->data.size) {
-      finish(*outgoing.sends.front());
-      outgoing.sends.pop_front();
-    }
-  }
-}
-
-bool P2PEngine::write_data(int receiver, ControlMessage& note) {
-  int free_fragment = -1, in_use = 0;
-  for (int fragment = kFragments - 1; fragment >= 0; --fragment) {
-    if (!own_.fragment_busy[fragment].load()) {
-      free_fragment = fragment;
-    } else if (fragment_users_[fragment] == receiver) {
-      ++in_use;
-    }
-  }
-  if (free_fragment < 0 || in_use >= kFragmentsPerReceiver) return false;
-
-  Transfer& send = *outgoing_[receiver].sends.front();
-  const Span part = send.data.clip(send.moved, kFragmentBytes);
-  own_.fragment_busy[free_fragment].store(1);
-  fragment_users_[free_fragment] = receiver;
-  copy_now(segment_.fragment(config_.rank, free_fragment), part.data, part.size);
-  send.moved += part.size;
-  note = {ControlMessage::kData,
-          send.dtype,
-          static_cast<uint16_t>(free_fragment),
-          send.tag,
-          send.id,
-          part.size};
-  return true;
-}
-
-void P2PEngine::finish(Transfer& transfer) {
-  transfer.done.store(true);
-  finished_.notify_all();
-}
-
 void P2PEngine::throw_corrupt(int sender) {
-  const int global = config_.global_ranks[sender];
-  throw membership_.fail(Failure(
-      Failure::Kind::kPeer,
-      "rank " + std::to_string(global) + " wrote a corrupt note in group '" + config_.name + "'",
-      {global}));
+  throw membership_.blame_one(sender, "wrote a corrupt message");
 }
 
 }  // namespace shm

@@ -1,74 +1,113 @@
 // Sends and receives, apart from the collectives, so that a pending one blocks nothing.
 //
-// The sender offers a message with a note in the receiver's ring. Once a receive matches it, the
-// receiver accepts, and the sender streams the data through a few fragments of its own. Only
-// matched messages take fragments, so any number can be pending in bounded shared memory. A thread
-// per rank keeps all this moving, and a caller that waits lends a hand.
+// Eager, for small messages: the sender puts the payload into the pair's ring, or into blocks of
+// its pool that the ring's message names, and is done. The receiver keeps the memory mapped, so the
+// sender is free to go, even to exit.
+//
+// Rendezvous, for large ones and whenever too many eager ones lie unmatched: the sender offers the
+// message, the receiver accepts once a receive matches it, and the sender streams it in fragments,
+// filling one while the receiver empties another. Both kinds start in the one ring, which keeps
+// their order.
+//
+// A caller that waits moves all of its rank's transfers. A thread does so when nobody waits.
 #pragma once
 
-#include <condition_variable>
 #include <deque>
-#include <list>
 #include <map>
 #include <memory>
 
+#include "base/request.h"
+#include "kernels/copier.h"
+#include "p2p/pool.h"
+#include "p2p/ring.h"
 #include "sync/membership.h"
 
 namespace shm {
 
 inline constexpr int kAnySource = -1;
 
-struct Transfer {
+struct Message {
   bool is_send;
   Span data;
   DType dtype;
   int peer;  // a receive from any source learns it when it is matched
   int tag;
-  uint64_t id = 0;
+  bool at_most = false;  // a receive that also takes fewer bytes, of any dtype
+};
+
+struct Transfer : Message, Request {
+  explicit Transfer(const Message& message) : Message(message), capacity(message.data.size) {}
+
+  const size_t capacity;  // `data` shrinks to the message that a receive matches
+  uint64_t id = 0;        // the sender's, in a rendezvous
   size_t moved = 0;
-  std::atomic<bool> done = false;
 };
 
 // Any thread may use it.
 class P2PEngine {
  public:
   // Its thread is also the one whose life stands for the rank's in the membership.
-  P2PEngine(const Segment& segment, Membership& membership, const Config& config);
+  P2PEngine(const Segment& segment, Membership& membership, const Config& config,
+            const Kernels& kernels);
   ~P2PEngine() { close(); }
 
-  // The memory must stay valid until the transfer is done or the engine is closed.
-  std::shared_ptr<Transfer> start(bool is_send, Span data, DType dtype, int peer, int tag);
-  void wait(Transfer& transfer, WaitHooks& hooks);
-  // Whether `wait` would return or throw without sleeping.
+  // The memory must stay valid until the transfer has ended. `attended` promises a `wait` at once.
+  std::shared_ptr<Transfer> start(const Message& message, WaitHooks& hooks, bool attended = false);
+  // False if the deadline passed, and the transfer goes on.
+  bool wait(Transfer& transfer, WaitHooks& hooks, Deadline deadline = {});
+  // Whether it has ended, well or badly. It does not block.
   bool poll(Transfer& transfer);
+  void wait_for_sends(WaitHooks& hooks, Clock::time_point deadline);
   void close();
 
  private:
   using Pointer = std::shared_ptr<Transfer>;
-  struct Offer {
+
+  // A message that no receive has matched yet.
+  struct Unexpected {
     int sender;
-    ControlMessage note;
+    ControlMessage message;
+    byte payload[kRingPayloadBytes];
   };
 
+  // All that concerns one peer. It is made at first contact.
+  struct Link {
+    std::optional<RingWriter> out;
+    std::optional<RingReader> in;
+    std::deque<Pointer> backlog;  // sends to announce and receives to accept, when there is room
+    std::map<uint64_t, Pointer> offered;
+    std::deque<Pointer> sending, receiving;  // in the order of their acceptance
+    bool asked_for_room = false;
+  };
+
+  // Waiting: progress.cpp.
   void serve();
-  void ring_doorbell(int rank);
-  std::vector<int> lost_peers(const Transfer& transfer) const;
+  bool try_progress();
+  void sleep(std::unique_lock<std::mutex>& lock, uint32_t doorbell, std::chrono::nanoseconds limit);
+  bool wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadline);
+  void check_peers(Transfer& transfer);
+  std::vector<int> awaited_peers(const Transfer& transfer) const;
+  void notify(int rank);
+  void wake(int rank);
+
+  // The protocol: engine.cpp. These need `mutex_`, and `progress` says whether anything moved.
+  bool progress();
+  Link& link(int peer);
+  void find_new_senders();
+  bool read_ring(int sender);
+  void handle(int sender, const RingSlot& slot);
+  void match(const Pointer& receive, int sender, const ControlMessage& message,
+             const byte* payload);
+  void copy_out(Transfer& receive, const ControlMessage& message);
+  bool write_ring(int receiver);
+  void announce(const Pointer& transfer, RingSlot& slot);
+  bool write_fragment(int receiver, RingSlot& slot);
+  void copy_in(Span part, int block);
+  void end(Transfer& transfer);
+  std::vector<Pointer> pending() const;
+  bool fail_all();
   std::string describe(const Transfer& transfer) const;
-
-  // These need `mutex_`.
-  void progress();
-  void read_notes(int sender);
-  void handle(int sender, const ControlMessage& note);
-  void accept(const Pointer& receive, const Offer& offer);
-  void write_notes(int receiver);
-  bool write_data(int receiver, ControlMessage& note);
-  void finish(Transfer& transfer);
   [[noreturn]] void throw_corrupt(int sender);
-
-  struct Outgoing {
-    std::deque<ControlMessage> notes;  // those that the ring had no room for yet
-    std::deque<Pointer> sends;         // accepted, the first of them under way
-  };
 
   const Segment& segment_;
   Membership& membership_;
@@ -76,15 +115,19 @@ class P2PEngine {
   RankControl& own_;
 
   std::mutex mutex_;
-  std::condition_variable finished_;
-  uint64_t next_id_ = 0;
-  std::map<uint64_t, Pointer> offered_;
-  std::map<int, Outgoing> outgoing_;
-  std::list<Pointer> unmatched_receives_;
-  std::list<Offer> unmatched_offers_;
-  std::map<std::pair<int, uint64_t>, Pointer> receiving_;
-  int fragment_users_[kFragments] = {};
+  Copier copier_;
+  BlockPool pool_;
+  bool pool_reserved_ = false;
+  std::vector<std::unique_ptr<Link>> links_;  // by rank
+  std::vector<int> peers_;                    // those that have one
+  uint32_t known_senders_ = 0;
+  std::deque<Pointer> posted_;  // receives that nothing has matched yet
+  std::deque<Unexpected> unexpected_;
+  size_t pending_count_ = 0;
+  bool active_ = false;  // whether anything has started or moved since the thread last looked
+  bool ticking_ = false;
 
+  std::atomic<int> waiters_ = 0;
   std::atomic<bool> stopping_ = false;
   std::once_flag closed_;
   std::thread thread_;

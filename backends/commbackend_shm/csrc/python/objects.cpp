@@ -157,9 +157,7 @@ bool is_freed(nb::handle tensor, const Dense& dense) {
 }
 
 bool says_no(PyObject* method, nb::handle tensor) {
-  const nb::object answer = nb::steal(PyObject_CallOneArg(method, tensor.ptr()));
-  if (!answer.is_valid()) throw nb::python_error();
-  return answer.ptr() == Py_False;
+  return checked(PyObject_CallOneArg(method, tensor.ptr())).ptr() == Py_False;
 }
 
 }  // namespace
@@ -204,12 +202,6 @@ std::optional<Dense> read(nb::handle tensor, bool shape_matters) {
   if (bit ? bit->flags(tensor) & bit->mask : !says_no(known.is_neg, tensor)) return {};
   const bool complex = dense->dtype >= DType::kComplex64;
   return !complex || says_no(known.is_conj, tensor) ? dense : std::nullopt;
-}
-
-Dense read_staged(nb::handle tensor) {
-  const std::optional<Dense> dense = read(tensor);
-  if (!dense) throw nb::type_error("shm needs a flat CPU tensor of a dtype that it carries");
-  return *dense;
 }
 
 std::optional<DType> dtype_of(nb::handle dtype) { return code_of<DType>(known.dtypes, dtype); }

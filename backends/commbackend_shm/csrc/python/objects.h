@@ -13,6 +13,12 @@ namespace shm {
 
 namespace nb = nanobind;
 
+// Owns what a function of Python's C interface returned, or throws its error.
+inline nb::object checked(PyObject* result) {
+  if (!result) throw nb::python_error();
+  return nb::steal(result);
+}
+
 // Comes before any of the others.
 void look_up_objects();
 
@@ -25,8 +31,6 @@ struct Dense {
 
 // Nothing, if `tensor` is anything else.
 std::optional<Dense> read(nb::handle tensor, bool shape_matters = false);
-// For what the framework has checked and staged already.
-Dense read_staged(nb::handle tensor);
 
 std::optional<DType> dtype_of(nb::handle dtype);
 std::optional<ReduceOp> reduce_op_of(nb::handle op);

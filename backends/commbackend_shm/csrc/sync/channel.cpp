@@ -6,9 +6,6 @@
 
 namespace shm {
 
-// About two microseconds: what a peer that is in step can take, and too short to tell the hooks of.
-constexpr int kQuickPolls = 64;
-
 Channel::Channel(const Segment& segment, Membership& membership, const Config& config, int lane)
     : membership_(membership), config_(config), rank_(config.rank), size_(config.size()) {
   for (int rank = 0; rank < size_; ++rank) {
@@ -32,13 +29,23 @@ void Channel::await_peers() {
   // A sleeper counts itself and then reads the flag; this rank wrote the flag and now reads the
   // count, so one of the two sees the other. The fence is cheap here, with the flag long written.
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (peers_[rank_].control->sleepers.load(std::memory_order_relaxed)) {
-    futex_wake_all(slot(rank_).flag);
-  }
+  wake_sleepers();
 
   if (missing < size_) wait_slowly(missing);
   if (announcing_) compare_headers();
   ++stamp_;
+}
+
+void Channel::wake_sleepers() {
+  if (peers_[rank_].control->sleepers.load(std::memory_order_relaxed)) {
+    futex_wake_all(slot(rank_).flag);
+  }
+}
+
+bool Channel::all_arrived() const {
+  int rank = 0;
+  while (rank < size_ && arrived(rank)) ++rank;
+  return rank == size_;
 }
 
 void Channel::wait_slowly(int missing) {
@@ -75,8 +82,8 @@ void Channel::check_on(int first_missing, Clock::time_point since) {
   const std::string what =
       "call " + std::to_string(call_->number) + ", " + describe(call_->header, config_) + ",";
   membership_.throw_if_interrupted(what, *hooks_);
-  if (!gone.empty()) membership_.throw_gone(what, gone);
-  if (Clock::now() - since > config_.timeout) membership_.throw_timeout(what, awaited);
+  if (!gone.empty()) throw membership_.lose(what, gone);
+  if (Clock::now() - since > membership_.timeout()) throw membership_.time_out(what, awaited);
 }
 
 void Channel::compare_headers() {

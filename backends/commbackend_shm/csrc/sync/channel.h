@@ -84,6 +84,10 @@ class Channel {
     own.flag.store(stamp_, std::memory_order_release);
   }
   void await_peers();
+  // For a long gap between the halves. It can miss a peer that is only just falling asleep, whom
+  // `await_peers` then wakes.
+  void wake_sleepers();
+  bool all_arrived() const;
 
   void sync() {
     publish();

@@ -18,6 +18,9 @@ enum class Collective : uint8_t {
   kGather,
   kScatter,
   kAllToAll,
+  kBroadcastCoalesced,
+  kAllGatherCoalesced,
+  kReduceScatterCoalesced,
 };
 
 struct Header {

@@ -41,26 +41,32 @@ struct FailureRecord {
   char text[4000];
 };
 
-// A note of the send and receive protocol: see p2p/engine.h.
+// Sends and receives: see p2p/engine.h.
 struct ControlMessage {
-  enum Kind : uint8_t { kOffer, kAccept, kData } kind;
+  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment } kind;
   DType dtype;
-  uint16_t fragment;
+  uint16_t block;
   int32_t tag;
   uint64_t id, bytes;
 };
 
-inline constexpr uint32_t kRingMessages = 8;
-inline constexpr int kFragments = 8;
-inline constexpr size_t kFragmentBytes = 128 << 10;
+inline constexpr size_t kRingPayloadBytes = 224;
+inline constexpr uint64_t kRingSlots = 31;
+inline constexpr size_t kBlocks = 64, kBlockBytes = 16 << 10;
 
-// Notes from one sender to one receiver.
-struct Ring {
-  alignas(kLineBytes) Word written;
-  Word wants_room;
-  ControlMessage notes[kRingMessages];
-  alignas(kLineBytes) Word read;
+// Its first cache line carries the flag, the message and 32 bytes of payload.
+struct alignas(kApart) RingSlot {
+  std::atomic<uint64_t> stamp;
+  ControlMessage message;
+  byte payload[kRingPayloadBytes];
 };
+
+// From one sender to one receiver.
+struct alignas(4096) Ring {
+  RingSlot slots[kRingSlots];
+  alignas(kApart) std::atomic<uint64_t> read, matched;
+};
+static_assert(sizeof(Ring) == 8 << 10);
 
 struct RankControl {
   enum Presence : uint32_t { kPresent, kLeft, kDied };
@@ -75,26 +81,33 @@ struct RankControl {
   FailureRecord failure;
 
   alignas(kApart) Word doorbell;
-  Word pollers;  // threads that watch the doorbell awake, so that ringing needs no system call
-  alignas(kApart) Word fragment_busy[kFragments];
+  Word p2p_sleepers;  // threads that sleep on the doorbell until a peer has news
+  Word sender_count;
+  std::atomic<bool> is_sender[kMaxRanks];  // whether that rank has opened its ring to this one
+  alignas(kApart) std::atomic<uint64_t> released_blocks;
 
   LaneControl lanes[kMaxLanes];
 };
 
+// A region is its control pages, which are reserved at set-up, and then the rings, the blocks and
+// the staging buffers, each of which is reserved when it is first used.
 class Layout {
  public:
   Layout(int size, const Tuning& tuning)
       : buffer_bytes_(round_up(tuning.buffer_bytes, kPageBytes)),
-        fragments_(round_up(sizeof(RankControl) + size * sizeof(Ring), kPageBytes)),
-        buffers_(fragments_ + kFragments * kFragmentBytes),
+        blocks_(kControlBytes + size * sizeof(Ring)),
+        buffers_(blocks_ + kBlocks * kBlockBytes),
         end_(round_up(buffers_ + 2 * tuning.lanes * buffer_bytes_, kLargestPageBytes)) {}
 
+  static constexpr size_t kControlBytes = round_up(sizeof(RankControl), alignof(Ring));
+
   size_t region_bytes() const { return end_; }
+  size_t staging_bytes() const { return end_ - buffers_; }
 
  protected:
   static constexpr size_t kPageBytes = 4 << 10, kLargestPageBytes = 64 << 10;
 
-  size_t buffer_bytes_, fragments_, buffers_, end_;
+  size_t buffer_bytes_, blocks_, buffers_, end_;
 };
 
 class Segment : private Layout {
@@ -111,11 +124,12 @@ class Segment : private Layout {
     return *reinterpret_cast<RankControl*>(mapping_->region(rank));
   }
   Ring& ring(int from, int to) const {
-    return reinterpret_cast<Ring*>(mapping_->region(to) + sizeof(RankControl))[from];
+    return reinterpret_cast<Ring*>(mapping_->region(to) + kControlBytes)[from];
   }
-  byte* fragment(int rank, int index) const {
-    return mapping_->region(rank) + fragments_ + index * kFragmentBytes;
+  byte* block(int rank, int index) const {
+    return mapping_->region(rank) + blocks_ + index * kBlockBytes;
   }
+  Span staging(int rank) const { return {mapping_->region(rank) + buffers_, staging_bytes()}; }
   byte* buffer(int rank, int lane, int parity) const {
     return mapping_->region(rank) + buffers_ + (2 * lane + parity) * buffer_bytes_;
   }

@@ -10,7 +10,10 @@ namespace shm {
 using Kind = Failure::Kind;
 
 Membership::Membership(const Segment& segment, const Config& config)
-    : segment_(segment), config_(config), first_failure_(segment.control(0).first_failure) {}
+    : segment_(segment),
+      config_(config),
+      first_failure_(segment.control(0).first_failure),
+      timeout_(config.timeout) {}
 
 void Membership::arrive() {
   pthread_mutex_t& life = segment_.control(config_.rank).life;
@@ -64,24 +67,35 @@ Failure Membership::fail(const Failure& cause) {
   return first_cause();
 }
 
+Failure Membership::blame_one(int rank, const std::string& deed) {
+  return fail(blame(Kind::kPeer, "", {rank}, " " + deed + " in group '" + config_.name + "'"));
+}
+
+void Membership::reserve(Span span, int ranks) try {
+  reserve_pages(span, ranks);
+} catch (const std::runtime_error& error) {
+  throw blame_one(config_.rank, "could not reserve " + std::to_string(span.size) +
+                                    " bytes of shared memory (" + error.what() + ")");
+}
+
 void Membership::close() { closed_.store(true); }
 
-void Membership::throw_gone(const std::string& what, const std::vector<int>& gone) {
+Failure Membership::lose(const std::string& what, const std::vector<int>& gone) {
   // Ranks that left may only have reacted to a death.
   std::vector<int> dead;
   std::ranges::copy_if(gone, std::back_inserter(dead), [&](int rank) { return has_died(rank); });
   const std::string during = " while " + what + " on group '" + config_.name + "' needed it";
-  throw fail(dead.empty() ? blame(Kind::kPeer, "", gone, " had left" + during)
-                          : blame(Kind::kPeer, "", dead, " died" + during));
+  return fail(dead.empty() ? blame(Kind::kPeer, "", gone, " had left" + during)
+                           : blame(Kind::kPeer, "", dead, " died" + during));
 }
 
-void Membership::throw_timeout(const std::string& what, const std::vector<int>& awaited) {
+Failure Membership::time_out(const std::string& what, const std::vector<int>& awaited) {
   char seconds[32];
-  std::snprintf(seconds, sizeof(seconds), "%g", config_.timeout.count());
+  std::snprintf(seconds, sizeof(seconds), "%g", timeout().count());
   const std::string before = what + " on group '" + config_.name + "' timed out after " + seconds +
                              " s: rank " + std::to_string(config_.global_ranks[config_.rank]) +
                              " was waiting for ";
-  throw fail(blame(Kind::kTimeout, before, awaited, ""));
+  return fail(blame(Kind::kTimeout, before, awaited, ""));
 }
 
 void Membership::throw_if_interrupted(const std::string& what, WaitHooks& hooks) {
@@ -124,8 +138,10 @@ Failure Membership::blame(Kind kind, const std::string& before, const std::vecto
 // A waiter that is only about to sleep misses this, and learns of the failure a tick later.
 void Membership::wake_sleepers() {
   for (int rank = 0; rank < config_.size(); ++rank) {
+    RankControl& peer = segment_.control(rank);
+    if (peer.p2p_sleepers.load()) futex_wake_all(peer.doorbell);
     for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
-      LaneControl& control = segment_.control(rank).lanes[lane];
+      LaneControl& control = peer.lanes[lane];
       if (!control.sleepers.load()) continue;
       for (Slot& slot : control.slots) futex_wake_all(slot.flag);
     }

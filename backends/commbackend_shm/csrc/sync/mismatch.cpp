@@ -23,6 +23,9 @@ constexpr Wording kWordings[] = {
     {"gather", false, " elements per rank"},
     {"scatter", false, " elements per rank"},
     {"all_to_all", false, " elements per rank"},
+    {"broadcast_coalesced", false, " elements"},
+    {"all_gather_coalesced", false, " elements per rank"},
+    {"reduce_scatter_coalesced", true, " elements per rank"},
 };
 
 constexpr size_t kMostLines = 16;
@@ -42,7 +45,7 @@ std::string describe(const Header& header, const Config& config) {
   if (wording.reduces) text += std::string(kReduceOpNames[op]) + ", ";
   if (wording.count_unit) {
     text += std::string(kDTypes[dtype].name) + ", ";
-    if (header.sizes && header.collective != Collective::kAllReduceCoalesced) text += "up to ";
+    if (header.sizes && !std::string_view(wording.name).ends_with("coalesced")) text += "up to ";
     text += std::to_string(header.count) + wording.count_unit;
   }
   if (header.root >= 0) text += ", root " + std::to_string(config.global_ranks[header.root]);

@@ -1,0 +1,209 @@
+#include "collectives/queue.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+// From here on, a call takes longer than waking a thread does.
+constexpr size_t kLargeBytes = 128 << 10;
+// A wait that comes this soon leaves nothing to overlap with.
+constexpr auto kPrompt = 100us;
+constexpr int kPromptWaitsToTrust = 3;
+
+}  // namespace
+
+void CallQueue::submit(const std::shared_ptr<Job>& job) {
+  size_t bytes = 0;
+  for (const Call& call : job->calls()) bytes += call.bytes();
+
+  std::unique_lock lock(mutex_);
+  group_.membership().throw_if_failed();
+  if (!thread_.joinable()) {
+    thread_ = start_thread("shm-async", group_.config().cpus, [this] { serve(); });
+  }
+  if (jobs_.empty() && job->block.empty() && try_acquire()) {
+    const Release release{*this};
+    group_.post(job->call);
+    length_.store(1, std::memory_order_relaxed);  // before anyone else can have the group
+  }
+  job->number = ++submitted_;
+  jobs_.push_back(job);
+  length_.store(jobs_.size(), std::memory_order_relaxed);
+
+  bool wakes = !std::exchange(ticking_, true);
+  if (bytes >= kLargeBytes) {
+    // If the last one was not waited for before this one came, the program overlaps its calls.
+    if (large_submitted_.exchange(Clock::now()) != Clock::time_point()) prompt_waits_ = 0;
+    if (prompt_waits_ < kPromptWaitsToTrust) {
+      due_ = submitted_;
+      wakes = true;
+    }
+  }
+  lock.unlock();
+  if (wakes) woken_.notify_one();
+}
+
+bool CallQueue::wait(Job& job, WaitHooks& hooks, Deadline deadline) {
+  if (large_submitted_.load(std::memory_order_relaxed) != Clock::time_point()) {
+    const bool prompt = Clock::now() - large_submitted_.exchange({}) < kPrompt;
+    prompt_waits_ = prompt ? std::min(prompt_waits_ + 1, kPromptWaitsToTrust) : 0;
+  }
+  if (!await(job, hooks, deadline)) return false;
+  if (!job.succeeded()) group_.membership().throw_if_failed();
+  return true;
+}
+
+bool CallQueue::poll(Job& job) {
+  NoHooks hooks;
+  while (!job.ended() && advance(hooks, /*may_block=*/false)) {
+  }
+  return job.ended();
+}
+
+void CallQueue::drain(WaitHooks& hooks) {
+  if (empty()) return;
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Job> last = jobs_.empty() ? nullptr : jobs_.back();
+  lock.unlock();
+  if (last) await(*last, hooks, {});
+}
+
+void CallQueue::settle(Span memory, bool writes, WaitHooks& hooks) {
+  if (empty()) return;
+  std::shared_ptr<Job> last;
+  std::unique_lock lock(mutex_);
+  for (const std::shared_ptr<Job>& job : jobs_) {
+    for (const Call& call : job->calls()) {
+      if (call.conflicts_with(memory, writes)) last = job;
+    }
+  }
+  lock.unlock();
+  if (last) await(*last, hooks, {});
+}
+
+void CallQueue::close() {
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  std::thread thread = std::move(thread_);
+  lock.unlock();
+  woken_.notify_one();
+  if (thread.joinable()) thread.join();
+  NoHooks hooks;
+  while (advance(hooks, /*may_block=*/true)) {  // each one fails at once
+  }
+}
+
+void CallQueue::acquire_idle(WaitHooks& hooks) {
+  for (drain(hooks); !try_acquire_idle(); drain(hooks)) {
+    refuse_reentry();
+    hooks.will_block();
+    std::this_thread::sleep_for(50us);
+    group_.membership().throw_if_failed();
+  }
+}
+
+void CallQueue::refuse_reentry() const {
+  if (owner_.load() == std::this_thread::get_id()) {
+    throw std::logic_error("a signal handler called a collective within another");
+  }
+}
+
+// Ends the first job, unless another thread has the group, or that would block and may not.
+bool CallQueue::advance(WaitHooks& hooks, bool may_block) {
+  if (!try_acquire()) return false;
+  std::unique_lock lock(mutex_);
+  const Job* const job = jobs_.empty() ? nullptr : jobs_.front().get();
+  lock.unlock();
+  try {
+    group_.membership().throw_if_failed();
+    if (!job || !(may_block ||
+                  (job->block.empty() && group_.post(job->call) && group_.can_finish_at_once()))) {
+      release();
+      return false;
+    }
+    group_.execute_block(job->calls(), hooks);
+  } catch (const Interrupted&) {
+    end_first(false);
+    throw;
+  } catch (const std::exception& error) {
+    if (!job) return release(), false;
+    // Unless that is the group's failure already.
+    group_.membership().blame_one(group_.config().rank, std::string("failed with ") + error.what());
+    end_first(false);
+    return true;
+  }
+  end_first(true);
+  return true;
+}
+
+void CallQueue::end_first(bool succeeded) {
+  const std::lock_guard lock(mutex_);
+  const std::shared_ptr<Job> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  release();
+  job->end(succeeded);
+  length_.store(jobs_.size(), std::memory_order_release);
+  if (sleepers_.load(std::memory_order_relaxed)) ended_.notify_all();
+}
+
+// A call cannot be left half way, so a wait with a deadline runs only those that are ready.
+bool CallQueue::await(Job& job, WaitHooks& hooks, Deadline deadline) {
+  for (Deadline sleep_from; !job.ended();) {
+    if (advance(hooks, /*may_block=*/!deadline)) continue;
+    refuse_reentry();
+    hooks.will_block();
+    const auto now = Clock::now();
+    if (deadline && now >= *deadline) return job.ended();
+    if (!sleep_from) sleep_from = now + 30us;
+    if (now < *sleep_from) {
+      std::this_thread::yield();
+      continue;
+    }
+    std::unique_lock lock(mutex_);
+    if (job.ended()) break;
+    if (due_ < job.number) {
+      due_ = job.number;
+      woken_.notify_one();
+    }
+    ++sleepers_;
+    ended_.wait_until(lock, std::min(deadline.value_or(now + kTick), now + kTick));
+    --sleepers_;
+    lock.unlock();
+    if (!job.ended() && hooks.interrupted()) throw Interrupted();
+  }
+  return true;
+}
+
+void CallQueue::serve() {
+  // While a caller sleeps on it, its core has nothing better to do than to spin.
+  struct Hooks final : WaitHooks {
+    explicit Hooks(const std::atomic<int>& sleepers) : sleepers(sleepers) {}
+    bool in_background() const override { return !sleepers.load(std::memory_order_relaxed); }
+    const std::atomic<int>& sleepers;
+  } hooks(sleepers_);
+
+  std::unique_lock lock(mutex_);
+  uint64_t seen = 0;
+  for (int idle = 0; !stopping_;) {
+    if (!jobs_.empty() && jobs_.front()->number <= due_) {
+      lock.unlock();
+      const bool ran = advance(hooks, /*may_block=*/true);
+      lock.lock();
+      if (ran || stopping_) continue;
+    }
+    idle = jobs_.empty() && seen == submitted_ ? idle + 1 : 0;
+    seen = submitted_;
+    ticking_ = idle < kIdleTicks;
+    if (!ticking_) {
+      woken_.wait(lock);
+    } else if (woken_.wait_for(lock, kProgressTick) == std::cv_status::timeout) {
+      due_ = std::max(due_, seen);
+    }
+  }
+}
+
+}  // namespace shm

@@ -1,0 +1,98 @@
+// Runs a group's collectives one at a time and in call order, whichever threads make them.
+//
+// An async call is not handed to another thread. If it is small and first in line, its caller
+// publishes it on the spot, and whoever waits for it finishes it. A progress thread takes over the
+// calls that nobody has come for within a tick or two, and large ones at once.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+
+#include "base/request.h"
+#include "collectives/group.h"
+
+namespace shm {
+
+// An async call, or the calls of a coalescing block.
+struct Job : Request {
+  Call call;
+  std::vector<Call> block;
+  uint64_t number = 0;
+
+  std::span<const Call> calls() const { return block.empty() ? std::span(&call, 1) : block; }
+};
+
+// Any thread may use it. A thread that is interrupted in a call that it runs fails the group.
+class CallQueue {
+ public:
+  explicit CallQueue(Group& group) : group_(group) {}
+  ~CallQueue() { close(); }
+
+  // Finishes the queue, and then runs `action` as the group's only user.
+  template <class Action>
+  void run(WaitHooks& hooks, Action action) {
+    if (!try_acquire_idle()) [[unlikely]]
+      acquire_idle(hooks);
+    const Release release{*this};
+    action(group_);
+  }
+
+  // It does not block. The memory must stay valid until the job has ended.
+  void submit(const std::shared_ptr<Job>& job);
+  // False if the deadline passed, and the job goes on.
+  bool wait(Job& job, WaitHooks& hooks, Deadline deadline = {});
+  // Whether it has ended, well or badly. It does not block.
+  bool poll(Job& job);
+
+  bool empty() const { return !length_.load(std::memory_order_acquire); }
+  // Both return once the jobs have ended, even if they failed.
+  void drain(WaitHooks& hooks);
+  void settle(Span memory, bool writes, WaitHooks& hooks);
+
+  // Comes after the membership is closed.
+  void close();
+
+ private:
+  struct Release {
+    CallQueue& queue;
+    ~Release() { queue.release(); }
+  };
+
+  bool try_acquire() {
+    std::thread::id nobody;
+    return owner_.compare_exchange_strong(nobody, std::this_thread::get_id());
+  }
+  bool try_acquire_idle() {
+    if (!try_acquire()) return false;
+    if (empty()) return true;
+    release();
+    return false;
+  }
+  void release() { owner_.store({}, std::memory_order_release); }
+  void acquire_idle(WaitHooks& hooks);
+  void refuse_reentry() const;
+
+  bool advance(WaitHooks& hooks, bool may_block);
+  void end_first(bool succeeded);
+  bool await(Job& job, WaitHooks& hooks, Deadline deadline);
+  void serve();
+
+  Group& group_;
+  std::atomic<std::thread::id> owner_;  // the thread that is using the group
+  std::atomic<size_t> length_ = 0;
+  std::atomic<int> sleepers_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable ended_, woken_;
+  std::deque<std::shared_ptr<Job>> jobs_;
+  uint64_t submitted_ = 0;
+  uint64_t due_ = 0;  // the progress thread runs the jobs up to this number
+  bool ticking_ = true, stopping_ = false;
+  std::thread thread_;  // started on first use
+
+  // Waking the thread only slows a program that waits for each call as soon as it has made it.
+  std::atomic<Clock::time_point> large_submitted_{};
+  std::atomic<int> prompt_waits_ = 0;
+};
+
+}  // namespace shm

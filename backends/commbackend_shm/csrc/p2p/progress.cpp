@@ -1,0 +1,207 @@
+// Who moves the transfers, and how they sleep and are woken.
+//
+// A rank that is awake polls its rings, so a peer makes a system call only for one that has counted
+// itself in `p2p_sleepers`. The sleeper counts itself and then reads the rings; the peer writes its
+// ring and then reads the count; with a fence on each side, one of the two sees the other.
+#include <algorithm>
+#include <future>
+#include <utility>
+
+#include "p2p/engine.h"
+
+namespace shm {
+
+P2PEngine::P2PEngine(const Segment& segment, Membership& membership, const Config& config,
+                     const Kernels& kernels)
+    : segment_(segment),
+      membership_(membership),
+      config_(config),
+      own_(segment.control(config.rank)),
+      copier_(kernels),
+      pool_(own_),
+      links_(config.size()) {
+  const auto arrived = std::make_shared<std::promise<void>>();
+  std::future<void> arrival = arrived->get_future();
+  thread_ = start_thread("shm-p2p", config.cpus, [this, arrived] {
+    membership_.arrive();
+    arrived->set_value();
+    serve();
+    membership_.leave();
+  });
+  arrival.wait();
+}
+
+void P2PEngine::close() {
+  std::call_once(closed_, [&] {
+    membership_.close();
+    stopping_.store(true);
+    wake(config_.rank);
+    thread_.join();
+    const std::lock_guard lock(mutex_);  // a waiter may be in the middle of a copy
+    fail_all();
+  });
+}
+
+void P2PEngine::serve() {
+  constexpr std::chrono::hours kForever{1};
+  BackgroundHooks hooks;
+
+  int idle = kIdleTicks;
+  for (uint32_t seen = own_.doorbell.load(); !stopping_.load(); seen = own_.doorbell.load()) {
+    if (waiters_.load(std::memory_order_relaxed) && idle < kIdleTicks) {
+      ++idle;  // without the lock, which the waiter wants
+      futex_wait(own_.doorbell, seen, kProgressTick);
+      continue;
+    }
+    std::unique_lock lock(mutex_);
+    progress();
+    idle = std::exchange(active_, false) ? 0 : std::min(idle + 1, kIdleTicks);
+    const bool streams = std::ranges::any_of(peers_, [&](int peer) {
+      const Link& link = *links_[peer];
+      return link.backlog.size() + link.sending.size() + link.receiving.size() > 0;
+    });
+    ticking_ = idle < kIdleTicks;
+    const auto limit = ticking_ ? kProgressTick : kForever;
+    if (streams && !waiters_.load()) {
+      lock.unlock();
+      const auto has_news = [&] { return waiters_.load() || try_progress(); };
+      if (spin_until(has_news, hooks, config_.crowded)) continue;
+      lock.lock();
+      sleep(lock, seen, limit);
+    } else if (!ticking_ && pending_count_) {
+      sleep(lock, seen, limit);
+    } else {
+      lock.unlock();
+      futex_wait(own_.doorbell, seen, limit);
+    }
+  }
+}
+
+bool P2PEngine::try_progress() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  return lock && progress();
+}
+
+// Until a peer has news, unless there is some already. It gives up the lock.
+void P2PEngine::sleep(std::unique_lock<std::mutex>& lock, uint32_t doorbell,
+                      std::chrono::nanoseconds limit) {
+  own_.p2p_sleepers.fetch_add(1);
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const bool idle = !progress();
+  lock.unlock();
+  if (idle) futex_wait(own_.doorbell, doorbell, limit);
+  own_.p2p_sleepers.fetch_sub(1);
+}
+
+void P2PEngine::notify(int rank) {
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (segment_.control(rank).p2p_sleepers.load(std::memory_order_relaxed)) wake(rank);
+}
+
+void P2PEngine::wake(int rank) {
+  Word& doorbell = segment_.control(rank).doorbell;
+  doorbell.fetch_add(1);
+  futex_wake_all(doorbell);
+}
+
+bool P2PEngine::wait(Transfer& transfer, WaitHooks& hooks, Deadline deadline) {
+  if (!transfer.ended()) {
+    struct Attending {
+      std::atomic<int>& waiters;
+      ~Attending() { --waiters; }
+    } attending{(++waiters_, waiters_)};
+    const auto is_late = [&] { return deadline && Clock::now() >= *deadline; };
+    const auto has_news = [&] { return try_progress() || transfer.ended() || is_late(); };
+
+    const bool brief = !config_.crowded && transfer.capacity <= kEagerBytes;
+    for (int polls = brief ? kQuickPolls : 0; polls > 0 && !has_news(); --polls) cpu_relax();
+    if (!transfer.ended() && !wait_slowly(transfer, hooks, deadline)) return false;
+  }
+  if (!transfer.succeeded()) membership_.throw_if_failed();
+  return true;
+}
+
+bool P2PEngine::wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadline) {
+  auto since = Clock::now(), next_check = since + kTick / 2;
+  auto now = since;
+  size_t moved = 0;
+  const auto has_news = [&] {
+    const bool news = try_progress() || transfer.ended();
+    return news || (deadline && Clock::now() >= *deadline);
+  };
+  for (bool awake = true; !transfer.ended(); now = Clock::now()) {
+    if (deadline && now >= *deadline) return false;
+    if (now >= next_check) {
+      next_check = now + kTick / 2;
+      std::unique_lock lock(mutex_);
+      check_peers(transfer);
+      if (transfer.ended()) break;
+      if (std::exchange(moved, transfer.moved) != transfer.moved) since = now;
+      const std::string what = describe(transfer);
+      if (!deadline && now - since > membership_.timeout()) {
+        membership_.time_out(what, awaited_peers(transfer));
+        fail_all();
+        break;
+      }
+      lock.unlock();  // the hooks may run a signal handler that uses the group
+      try {
+        if (!deadline) membership_.throw_if_interrupted(what, hooks);
+      } catch (const Interrupted&) {
+        lock.lock();
+        fail_all();  // the caller is about to let go of its memory
+        throw;
+      }
+      if (deadline && hooks.interrupted()) throw Interrupted();
+    }
+    if (awake && (awake = spin_until(has_news, hooks, config_.crowded))) continue;
+    const uint32_t doorbell = own_.doorbell.load();
+    std::unique_lock lock(mutex_);
+    if (transfer.ended()) break;
+    sleep(lock, doorbell,
+          deadline ? std::clamp<Clock::duration>(*deadline - now, {}, kTick) : kTick);
+    awake = own_.doorbell.load() != doorbell;
+  }
+  return true;
+}
+
+bool P2PEngine::poll(Transfer& transfer) {
+  if (transfer.ended()) return true;
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) check_peers(transfer);
+  return transfer.ended();
+}
+
+void P2PEngine::wait_for_sends(WaitHooks& hooks, Clock::time_point deadline) {
+  hooks.will_block();
+  std::unique_lock lock(mutex_);
+  const std::vector<Pointer> transfers = pending();
+  lock.unlock();
+  for (const Pointer& transfer : transfers) {
+    if (transfer->is_send) wait(*transfer, hooks, deadline);
+  }
+}
+
+// Fails the group if the transfer needs a rank that is gone.
+void P2PEngine::check_peers(Transfer& transfer) {
+  std::vector<int> gone = awaited_peers(transfer);
+  const size_t awaited = gone.size();
+  std::erase_if(gone, [&](int rank) { return !membership_.is_gone(rank); });
+  // A rank that died could have been the sender. One that left had finished sending.
+  const bool lost = (awaited && gone.size() == awaited) ||
+                    std::ranges::any_of(gone, [&](int rank) { return membership_.has_died(rank); });
+  const int peer = transfer.peer;
+  progress();  // a peer may have left its last messages behind
+  if (!lost || transfer.ended() || transfer.peer != peer) return;
+  membership_.lose(describe(transfer), gone);
+  fail_all();
+}
+
+std::vector<int> P2PEngine::awaited_peers(const Transfer& transfer) const {
+  if (transfer.peer != kAnySource) return {transfer.peer};
+  std::vector<int> others;
+  for (int rank = 0; rank < config_.size(); ++rank) {
+    if (rank != config_.rank) others.push_back(rank);
+  }
+  return others;
+}
+
+}  // namespace shm

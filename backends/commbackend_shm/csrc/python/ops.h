@@ -1,0 +1,40 @@
+// The ops of the native path, and how each reads its raw arguments.
+//
+// A reader takes only what the framework's checks would, and makes of it the very exchange that the
+// framework would ask the primitives for. It declines anything else, without an error.
+#pragma once
+
+#include <string_view>
+
+#include "collectives/group.h"
+#include "python/objects.h"
+
+namespace shm {
+
+using Arguments = PyObject* const*;
+
+// What a call's pointers lead into. Each is a tensor, a tuple of tensors, or null.
+struct Operands {
+  nb::object outputs, inputs;
+};
+
+struct Reader {
+  const Group& group;
+  Call& call;
+  Operands& operands;
+  bool off = false;
+};
+
+struct CollectiveOp {
+  const char* name;
+  int arity;  // without `async_op`, which comes last
+  bool (*read)(const Reader& reader, Arguments arguments);
+};
+
+// Null if there is none of that name.
+const CollectiveOp* find_collective(std::string_view name);
+
+// Reads (tensor, tag, global peer, group peer) into a message whose `is_send` is set.
+bool read_message(const Config& config, Arguments arguments, Message& message);
+
+}  // namespace shm

@@ -1,0 +1,50 @@
+// `_core.Pending`: an async collective or a transfer, with the tensors that it must keep alive.
+#pragma once
+
+#include "python/group.h"
+
+namespace shm {
+
+class Pending {
+ public:
+  // `group` is a `_core.Group`. With no job, it is a collective that has succeeded already.
+  Pending(nb::handle group, const char* name, Operands operands, std::shared_ptr<Job> job = {})
+      : group_(nb::borrow(group)),
+        name_(name),
+        operands_(std::move(operands)),
+        request_(std::move(job)) {}
+  Pending(Pending&&) = default;
+  ~Pending();
+
+  static Pending submit(nb::handle group, const char* name, Operands operands,
+                        std::shared_ptr<Job> job);
+  static Pending start(nb::handle group, const Message& message, nb::handle tensor);
+
+  const char* name() const { return name_; }
+  nb::list result() const;
+  bool wait(std::optional<double> seconds) const;
+  bool done() const;
+  // The group rank of a finished receive's sender.
+  std::optional<int> sender() const;
+  const PyGroup& group() const { return *nb::inst_ptr<PyGroup>(group_); }
+
+ private:
+  template <class Action>
+  bool with_request(Action action) const;
+
+  nb::object group_;
+  const char* name_;
+  Operands operands_;
+  std::shared_ptr<Request> request_;
+  bool is_transfer_ = false;
+};
+
+// Appends a call's outputs, or its inputs if it has none.
+void append_result(nb::list& tensors, const Operands& operands);
+
+// Lets go of the tensors of requests that outlived their `Pending`, and have ended since.
+void release_ended_operands();
+
+void bind_pending(nb::module_& module);
+
+}  // namespace shm
