@@ -13,7 +13,7 @@ from namespaces import Hosts, bytes_sent, make_hosts
 from tabulate import tabulate
 
 import commbackend as cb
-from commbackend._values import parse_count, parse_size
+from commbackend._base.values import parse_count, parse_size
 from commbackend.testing._launch import launch
 
 SPECS = ("hybrid", "gloo")

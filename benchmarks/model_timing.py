@@ -9,6 +9,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,7 +48,8 @@ def main(description: str, make_step: MakeStep) -> None:
 
 def _time_all(make_step: MakeStep, backend: str, rounds: int, pin: bool) -> dict[str, list[float]]:
     warnings.filterwarnings("ignore", "communication is off")
-    gloo = make_step(dist.new_group(backend="gloo"), True)  # first, or its threads would be pinned
+    group: Any = dist.new_group(backend="gloo")  # first, or its threads would be pinned
+    gloo = make_step(group, True)
     if pin:
         cores = sorted(os.sched_getaffinity(0))
         os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})

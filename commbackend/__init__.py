@@ -1,10 +1,66 @@
 """A pluggable communication layer for PyTorch."""
 
 from . import functional, recorder
-from ._arithmetic import ReduceOp
-from ._backend import Backend
-from ._cost import CommCost, comm_cost
-from ._errors import (
+from ._api.cost import comm_cost
+from ._api.functions import (
+    all_gather,
+    all_gather_coalesced,
+    all_gather_into_tensor,
+    all_gather_object,
+    all_gather_single,
+    all_reduce,
+    all_reduce_coalesced,
+    all_to_all,
+    all_to_all_single,
+    barrier,
+    batch_isend_irecv,
+    broadcast,
+    broadcast_object_list,
+    coalescing_manager,
+    gather,
+    gather_object,
+    inference_all_reduce,
+    irecv,
+    isend,
+    monitored_barrier,
+    recv,
+    reduce,
+    reduce_scatter,
+    reduce_scatter_coalesced,
+    reduce_scatter_single,
+    reduce_scatter_tensor,
+    scatter,
+    scatter_object_list,
+    send,
+)
+from ._api.groups import (
+    abort,
+    destroy_process_group,
+    get_backend,
+    get_global_rank,
+    get_group_rank,
+    get_local_rank,
+    get_rank,
+    get_world_group,
+    get_world_size,
+    is_initialized,
+    new_group,
+    shrink,
+)
+from ._api.mesh import init_device_mesh
+from ._api.process import is_distributed, is_local_main_process, is_main_process, zero_first
+from ._api.switches import (
+    all_gather_comm_off,
+    all_reduce_comm_off,
+    backward_comm_off,
+    broadcast_comm_off,
+    comm_off,
+    reduce_comm_off,
+    reduce_scatter_comm_off,
+)
+from ._api.world import init
+from ._base.arithmetic import ReduceOp
+from ._base.errors import (
     BackendUnavailableError,
     CommError,
     CommTimeoutError,
@@ -13,62 +69,11 @@ from ._errors import (
     PeerError,
     UnsupportedError,
 )
-from ._functions import (
-    abort,
-    all_gather,
-    all_gather_coalesced,
-    all_gather_comm_off,
-    all_gather_into_tensor,
-    all_gather_object,
-    all_gather_single,
-    all_reduce,
-    all_reduce_coalesced,
-    all_reduce_comm_off,
-    all_to_all,
-    all_to_all_single,
-    backward_comm_off,
-    barrier,
-    batch_isend_irecv,
-    broadcast,
-    broadcast_comm_off,
-    broadcast_object_list,
-    coalescing_manager,
-    comm_off,
-    destroy_process_group,
-    gather,
-    gather_object,
-    get_backend,
-    get_global_rank,
-    get_group_rank,
-    get_local_rank,
-    get_rank,
-    get_world_group,
-    get_world_size,
-    inference_all_reduce,
-    irecv,
-    is_initialized,
-    isend,
-    monitored_barrier,
-    new_group,
-    recv,
-    reduce,
-    reduce_comm_off,
-    reduce_scatter,
-    reduce_scatter_coalesced,
-    reduce_scatter_comm_off,
-    reduce_scatter_single,
-    reduce_scatter_tensor,
-    scatter,
-    scatter_object_list,
-    send,
-    shrink,
-)
-from ._mesh import init_device_mesh
-from ._process import is_distributed, is_local_main_process, is_main_process, zero_first
-from ._registry import register_backend
-from ._transfers import P2POp
-from ._work import Work
-from ._world import init
+from ._debug.cost import CommCost
+from ._group.backend import Backend
+from ._ops.transfers import P2POp
+from ._runtime.work import Work
+from ._setup.registry import register_backend
 
 __version__ = "0.1.0"
 

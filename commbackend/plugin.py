@@ -1,9 +1,8 @@
 """What a backend's author needs beside `Backend`, `ReduceOp` and the errors."""
 
-from ._primitives import COLLECTIVE_TAG, Message, Shortcuts, Transfer
-from ._rendezvous import Rendezvous
-from ._tally import CallTally
-from ._values import one_of, parse_bool, parse_count, parse_duration, parse_size
+from ._base.agreement import CallTally, require_same_call
+from ._base.values import one_of, parse_bool, parse_count, parse_duration, parse_size
+from ._ops.transport import COLLECTIVE_TAG, Message, Rendezvous, Shortcuts, Transfer
 
 __all__ = [
     "COLLECTIVE_TAG",
@@ -17,4 +16,5 @@ __all__ = [
     "parse_count",
     "parse_duration",
     "parse_size",
+    "require_same_call",
 ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from commbackend._cli import check, main
-from commbackend._registry import backend_class
+from commbackend._setup.registry import backend_class
 from commbackend.testing import check_group
 from commbackend.testing._cases import CASES
 from commbackend.testing._launch import launch

@@ -13,14 +13,15 @@ NAME = "commbackend"
 
 def register() -> None:
     try:
+        import torch
         import torch.distributed as dist
 
         if not dist.is_available() or NAME in dist.Backend.backend_list:
             return
-        # Listing another device would make us its default on some releases. The group that we
-        # return serves them all anyway.
-        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
-        dist.Backend._plugins = _Plugins(dist.Backend._plugins)
+        # Only the CPU is always there. A group serves the other devices that its backend has.
+        dist.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu"])
+        if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 14):
+            dist.Backend._plugins = _Plugins(dist.Backend._plugins)
         if os.environ.get("COMMBACKEND_RUN"):
             from . import _takeover
 
@@ -30,7 +31,7 @@ def register() -> None:
 
 
 def _create(request: Any, pg_options: Any) -> Any:
-    from commbackend._bridge.creation import create
+    from commbackend._c10d.creation import create
 
     return create(request, pg_options)
 

@@ -10,8 +10,8 @@ from typing import Any
 from tabulate import tabulate
 
 from .. import CommError, init
-from .._values import parse_count, parse_duration, parse_size
-from .._world import default_spec
+from .._base.values import parse_count, parse_duration, parse_size
+from .._setup.world import default_spec
 from ..testing import Report, check_backend, check_group
 from ..testing._conformance import Plan
 from ..testing._report import Result

@@ -4,9 +4,9 @@ import argparse
 
 from tabulate import tabulate
 
-from .._errors import BackendUnavailableError
-from .._registry import backend_class, backend_names, unavailable_reason
-from .._selection import COMMON_OPTIONS
+from .._base.errors import BackendUnavailableError
+from .._setup.registry import backend_class, backend_names, unavailable_reason
+from .._setup.selection import COMMON_OPTIONS
 from . import machine
 
 

@@ -8,11 +8,11 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from .._errors import CommError
-from .._selection import check_spec
-from .._switches import parse_families
-from .._values import parse_count
-from .._world import default_spec
+from .._base.errors import CommError
+from .._base.values import parse_count
+from .._runtime.switches import parse_families
+from .._setup.selection import check_spec
+from .._setup.world import default_spec
 from .usage import UsageError, argument_type, parse_path, require_writable
 
 _PLACEMENT_FLAGS = (

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from .._api.world import GroupLike
 from ._buckets import BUCKET_BYTES, lanes, outside_autograd, plan, unpack
 from ._pairing import Pairing, Rule
 from ._parcel import Parcel, wrap
@@ -12,7 +13,7 @@ from ._peers import Peers, collective
 
 
 @collective
-def broadcast(tensor: Any, from_process: int = 0, *, group: Any = None) -> Any:
+def broadcast(tensor: Any, from_process: int = 0, *, group: GroupLike = None) -> Any:
     """Overwrites each tensor with that of rank `from_process`, and returns the structure."""
     peers = Peers("broadcast", group)
     root = peers.root("from_process", from_process)
@@ -22,7 +23,7 @@ def broadcast(tensor: Any, from_process: int = 0, *, group: Any = None) -> Any:
 
 
 @collective
-def broadcast_from(data: Any = None, src: int = 0, *, group: Any = None) -> Any:
+def broadcast_from(data: Any = None, src: int = 0, *, group: GroupLike = None) -> Any:
     """Rank `src`'s data, of which the others need know nothing: what they pass is ignored.
 
     Tensors travel as they are, and tied ones stay tied. Everything else is pickled.
@@ -32,7 +33,7 @@ def broadcast_from(data: Any = None, src: int = 0, *, group: Any = None) -> Any:
 
 
 @collective
-def copy_tensor_to_devices(tensor: Tensor | None = None, *, group: Any = None) -> Tensor:
+def copy_tensor_to_devices(tensor: Tensor | None = None, *, group: GroupLike = None) -> Tensor:
     """The tensor that exactly one rank passes, on every rank."""
     peers = Peers("copy_tensor_to_devices", group)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from commbackend.plugin import parse_size
 
+from .._api.world import GroupLike
 from ._buckets import BUCKET_BYTES, Bucket, Lane, lanes, plan, unpack
 from ._pairing import Pairing, Rule, Shape
 from ._peers import Peers, collective
@@ -21,7 +22,7 @@ _SAME_DIMS = Rule(common=len)
 
 @collective
 @torch.no_grad()
-def gather(tensor: Any, *, group: Any = None) -> Any:
+def gather(tensor: Any, *, group: GroupLike = None) -> Any:
     """Joins the ranks' tensors on dim 0. They can differ in length; a 0-dim tensor is one row."""
     peers = Peers("gather", group)
     pairing = Pairing(peers, "", tensor, _JOINABLE)
@@ -63,7 +64,7 @@ def _join_evenly(
 
 @collective
 def all_gather(
-    data: Any, offload: bool = False, buffer_size: str | int = "32MiB", *, group: Any = None
+    data: Any, offload: bool = False, buffer_size: str | int = "32MiB", *, group: GroupLike = None
 ) -> Any:
     """`data` with a list of every rank's tensor for each leaf. They can differ on dim 0.
 
@@ -79,7 +80,7 @@ def gather_to(
     offload: bool = False,
     buffer_size: str | int = "32MiB",
     *,
-    group: Any = None,
+    group: GroupLike = None,
 ) -> Any:
     """`all_gather`'s result on rank `dst`, and None on the others."""
     peers = Peers("gather_to", group)
@@ -138,7 +139,12 @@ def _collect(
 
 @collective
 def pad_across_processes(
-    tensor: Any, dim: int = 0, pad_index: float = 0, pad_first: bool = False, *, group: Any = None
+    tensor: Any,
+    dim: int = 0,
+    pad_index: float = 0,
+    pad_first: bool = False,
+    *,
+    group: GroupLike = None,
 ) -> Any:
     """Pads each tensor on `dim` to the longest of any rank. One without that dim stays as it is."""
     pairing = Pairing(Peers("pad_across_processes", group), f"dim={dim}", tensor, _SAME_DIMS)

@@ -3,12 +3,13 @@
 import numbers
 from typing import Any
 
+from .._api.world import GroupLike
 from ._peers import Peers, collective
 
 
 @collective
 def broadcast_object_list(
-    object_list: list[Any], from_process: int = 0, *, group: Any = None
+    object_list: list[Any], from_process: int = 0, *, group: GroupLike = None
 ) -> list[Any]:
     """Replaces the list's entries with those of rank `from_process`, and returns it."""
     peers = Peers("broadcast_object_list", group)
@@ -17,7 +18,7 @@ def broadcast_object_list(
 
 
 @collective
-def gather_object(object: Any, *, group: Any = None) -> list[Any]:
+def gather_object(object: Any, *, group: GroupLike = None) -> list[Any]:
     """The ranks' lists, joined. Anything other than a list gives one entry per rank."""
     peers = Peers("gather_object", group)
     values = peers.share(object)
@@ -31,7 +32,7 @@ def gather_object(object: Any, *, group: Any = None) -> list[Any]:
 
 
 @collective
-def gather_scalar(value: Any, dst: int = 0, *, group: Any = None) -> list[Any] | None:
+def gather_scalar(value: Any, dst: int = 0, *, group: GroupLike = None) -> list[Any] | None:
     """Every rank's number, exact and in its own type, on rank `dst`; None on the others.
 
     A tensor of one element counts as its Python number.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._dense import is_freed
+from .._base.dense import is_freed
 from ._peers import Peers
 from ._tree import PLAIN_TENSORS, Path, Tree, show_path
 

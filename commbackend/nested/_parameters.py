@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from .._api.world import GroupLike
 from ._broadcasting import broadcast
 from ._peers import Peers, sits_out
 
@@ -27,7 +28,7 @@ def gathered_parameters(
     modifier_rank: int | None = None,
     enabled: bool = True,
     *,
-    group: Any = None,
+    group: GroupLike = None,
 ) -> Iterator[None]:
     """A block in which the DTensors among `params` are whole, plain tensors.
 

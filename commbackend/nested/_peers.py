@@ -15,8 +15,9 @@ from torch import Tensor
 
 import commbackend as cb
 
-from .._errors import mismatch, name_ranks
-from .._process import joined_world
+from .._api.process import joined_world
+from .._base.agreement import mismatch
+from .._base.errors import name_ranks
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -8,6 +8,7 @@ from torch import Tensor
 from commbackend import ReduceOp
 from commbackend.plugin import one_of
 
+from .._api.world import GroupLike
 from ._buckets import BUCKET_BYTES, lanes, plan, unpack
 from ._pairing import Pairing, Rule
 from ._peers import Peers, collective
@@ -23,7 +24,9 @@ _OPS = {
 
 @collective
 @torch.no_grad()
-def reduce(tensor: Any, reduction: str = "mean", scale: float = 1.0, *, group: Any = None) -> Any:
+def reduce(
+    tensor: Any, reduction: str = "mean", scale: float = 1.0, *, group: GroupLike = None
+) -> Any:
     """New tensors that hold the ranks' sum, mean, max or min (or with "none", this rank's value).
 
     They are multiplied by `scale`. A mean or a scale makes integers floats of the default dtype.

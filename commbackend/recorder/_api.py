@@ -2,10 +2,9 @@
 
 import os
 from pathlib import Path
-from typing import Any
 
-from .._observers import group_or_widest
-from .._session import current
+from .._api.world import GroupLike, group_or_widest
+from .._runtime.session import current
 from ._hooks import Callback, Hook
 from ._recorder import recorder_of
 from ._statistics import Statistics, rows_of
@@ -32,7 +31,7 @@ def reset() -> None:
     recorder_of(current.session).reset()
 
 
-def statistics(*, across_ranks: bool = False, group: Any = None) -> Statistics:
+def statistics(*, across_ranks: bool = False, group: GroupLike = None) -> Statistics:
     """This rank's calls by op and size.
 
     With `across_ranks`, all the ranks of `group` call it, and learn whom they waited for.
@@ -42,7 +41,7 @@ def statistics(*, across_ranks: bool = False, group: Any = None) -> Statistics:
     return Statistics(rows_of(recorder.tallies), waits)
 
 
-def save_trace(path: str | os.PathLike[str], group: Any = None) -> None:
+def save_trace(path: str | os.PathLike[str], group: GroupLike = None) -> None:
     """All the ranks of `group` call it, and the first writes their timelines as a Chrome trace."""
     file, members = Path(path).expanduser(), group_or_widest(group)
     parts = recorder_of(current.session).gather_parts(members)

@@ -3,7 +3,7 @@
 import enum
 from typing import Any, NamedTuple
 
-from .._arithmetic import as_reduce_op, dtype_name
+from .._base.arithmetic import as_reduce_op, dtype_name
 
 #: What calls that are alike share: an entry's fields from `group` to `traits`, less `number`.
 Form = tuple[Any, ...]

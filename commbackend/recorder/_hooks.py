@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from .._arithmetic import ReduceOp
-from .._calls import Call
-from .._checks import Checks
-from .._group import Group
-from .._observers import Ending, Observer, attach, detach
-from .._session import Session
+from .._base.arithmetic import ReduceOp
+from .._group.state import state_of
+from .._ops.call import Call
+from .._ops.primitives import Primitives
+from .._runtime.observers import Ending, Observer
+from .._runtime.session import Session
 from ._log import payload_bytes
 
 
@@ -47,11 +47,11 @@ class Hook:
 
     def __init__(self, session: Session, before: Callback | None, after: Callback | None) -> None:
         self._session, self._observer = session, _Callbacks(before, after)
-        attach(session, self._observer)
+        session.attach(self._observer)
 
     def remove(self) -> None:
         """Calls that were made before this are still reported."""
-        detach(self._session, self._observer)
+        self._session.detach(self._observer)
 
     def __enter__(self) -> "Hook":
         return self
@@ -64,12 +64,14 @@ class _Callbacks(Observer):
     def __init__(self, before: Callback | None, after: Callback | None) -> None:
         self._before, self._after, self._thread = before, after, threading.local()
 
-    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
+    def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
         if getattr(self._thread, "in_hook", False):
-            raise ValueError(Checks(group, call.name).problem("a hook must not communicate"))
+            raise ValueError(
+                state_of(group).checks[call.name].problem("a hook must not communicate")
+            )
         return True
 
-    def begin(self, group: Group, call: Call) -> Ending | None:
+    def begin(self, group: Primitives, call: Call) -> Ending | None:
         tensors = call.inputs or call.outputs
         info = CallInfo(
             op=call.name,
@@ -77,8 +79,8 @@ class _Callbacks(Observer):
             off=call.off,
             group=group.group_name,
             ranks=group.ranks,
-            reduce_op=call.op,
-            root=None if call.root is None else group.ranks[call.root],
+            reduce_op=call.reduce_op,
+            root=call.global_root,
             dtype=tensors[0].dtype if tensors else None,
             shapes=tuple(tuple(tensor.shape) for tensor in tensors),
             bytes=payload_bytes(call),
@@ -91,7 +93,7 @@ class _Callbacks(Observer):
             try:
                 self._call(self._after, dataclasses.replace(info, seconds=seconds, error=error))
             except BaseException as raised:  # the rest of a coalescing block would never run
-                group._dispatcher.abandon(f"left {call.describe()} on {raised!r}")
+                state_of(group).health.abort_local(f"left {call.describe()} on {raised!r}")
                 raise
 
         return end if self._after else None
@@ -102,7 +104,7 @@ class _Callbacks(Observer):
             try:
                 callback(info)
             except (TimeoutError, ConnectionError) as error:
-                # The dispatcher would take these for the transport's, and look for a lost peer.
+                # The framework would take these for the transport's, and look for a lost peer.
                 raise RuntimeError(f"a hook of {info.op} raised {error!r}") from error
             finally:
                 self._thread.in_hook = False

@@ -13,11 +13,13 @@ from pathlib import Path
 
 from torch.distributed import PrefixStore
 
-from .._calls import Call
-from .._group import Group
-from .._observers import Observer, attach, detach
-from .._primitives import Shortcuts
-from .._store import attempt, poll
+from .._base.store import attempt, poll
+from .._group.state import state_of
+from .._ops.call import Call
+from .._ops.primitives import Primitives
+from .._ops.transport import Shortcuts
+from .._runtime.observers import Observer
+from .._setup.selection import tracers
 from ._entries import Entry
 from ._recorder import recorder_of
 from ._ticker import Ticker
@@ -30,34 +32,37 @@ _ANSWER_SECONDS = 2.0  # a busy rank's background thread gets a turn only now an
 _CHUNK_BYTES = 4 << 20  # torch's TCP store refuses values over 8 MiB
 
 
-def trace_job(group: Group, path: Path) -> None:
+def trace_job(group: Primitives, path: Path) -> None:
     """Records until `group` ends, unless an earlier group of this rank sees to that already."""
-    session = group._dispatcher.session
+    session = state_of(group).session
     if not any(isinstance(observer, _JobTrace) for observer in session.observers):
         recorder_of(session).start(session)
-        attach(session, _JobTrace(group, path))
+        session.attach(_JobTrace(group, path))
+
+
+tracers.append(trace_job)
 
 
 class _JobTrace(Observer):
-    def __init__(self, group: Group, path: Path) -> None:
+    def __init__(self, group: Primitives, path: Path) -> None:
         self._group, self._path = group, path
-        self._recorder = recorder_of(group._dispatcher.session)
+        self._recorder = recorder_of(state_of(group).session)
         self._store = PrefixStore("trace", group.store)
         self._posts, self._lock = 0, threading.Lock()
         self._ticker = Ticker(group.size, self._answer)
         self._ticker.start()
 
-    def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
+    def shortcuts(self, group: Primitives, shortcuts: Shortcuts) -> Shortcuts:
         return shortcuts
 
-    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
+    def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
         return False
 
-    def close(self, group: Group, failed: bool) -> None:
+    def close(self, group: Primitives, failed: bool) -> None:
         if group is not self._group:
             return
         self._ticker.stop()
-        detach(group._dispatcher.session, self)
+        state_of(group).session.detach(self)
         failed = failed or sys.exc_info()[1] is not None  # as in `finally: destroy_process_group()`
         try:
             ended = attempt(self._sign_off, _LINGER_SECONDS)
@@ -67,7 +72,7 @@ class _JobTrace(Observer):
                 alone = self._path.with_stem(f"{self._path.stem}.rank{group.ranks[group.rank]}")
                 self._write(self._path if group.rank == 0 else alone, {})
         finally:
-            self._recorder.stop(group._dispatcher.session)
+            self._recorder.stop(state_of(group).session)
 
     def _answer(self) -> None:
         if not self._posts and self._store.check(["asked"]):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from .._errors import name_ranks
+from .._base.errors import name_ranks
 from ._entries import Entry, Trait
 
 _ROWS, _COLUMNS, _NOTES = 4, 4, 16

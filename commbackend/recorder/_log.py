@@ -7,12 +7,11 @@ from collections.abc import Callable
 from time import perf_counter_ns
 from typing import Any
 
-from torch.autograd import profiler
-
-from .. import _calls as calls
-from .._calls import Call
-from .._observers import Ending
-from .._primitives import NO_SHORTCUTS, Shortcuts
+from .._base.torch_internals import is_profiling
+from .._ops.call import Call
+from .._ops.table import OPS
+from .._ops.transport import NO_SHORTCUTS, Shortcuts
+from .._runtime.observers import Ending
 from ._entries import Form, RawEntry, Trait
 from ._ring import NUMBERS, Ring
 
@@ -20,8 +19,6 @@ from ._ring import NUMBERS, Ring
 Tallies = collections.defaultdict[str, list[list[int]]]
 
 _MEETS, _UNEVEN, _OFF, _FAILED = map(int, Trait)
-_MEETING_CALLS = (calls.AllReduce, calls.AllGatherSingle, calls.ReduceScatterSingle)
-_UNEVEN_CALLS = (calls.AllGatherList, calls.AllToAllList, calls.Scatter)
 # A shortcut that took this long to decline had waited for a peer, and failed.
 _WAITED_NS = 1_000_000
 _KNOWN_FORMS = 1024
@@ -64,18 +61,26 @@ class GroupLog:
         is_transfer = call.family == "p2p"
         tensors, nbytes = call.inputs or call.outputs, payload_bytes(call)
         traits = _OFF if call.off else 0
-        if call.internal or isinstance(call, _UNEVEN_CALLS):
+        if call.internal or call.op.uneven or call.family == "scatter":
             traits |= _UNEVEN
-        meets = call.family == "barrier" or (nbytes and isinstance(call, _MEETING_CALLS))
+        meets = call.op.meets and (nbytes or not tensors)
         if meets and not call.off and call.engine.async_mode == "thread":
             traits |= _MEETS
         self._number += not is_transfer
         start, self._waiting_since = self._waiting_since or perf_counter_ns(), 0
         number = 0 if is_transfer else self._number
-        root = None if call.root is None else self.ranks[call.root]
         dtype = tensors[0].dtype if tensors else None
         elements = sum([tensor.numel() for tensor in tensors])
-        form = (self.key, call.name, call.op, root, dtype, elements, nbytes, traits)
+        form = (
+            self.key,
+            call.name,
+            call.reduce_op,
+            call.global_root,
+            dtype,
+            elements,
+            nbytes,
+            traits,
+        )
         self._running[id(call)] = (form, number, start, None)
 
         def end(error: BaseException | None) -> None:
@@ -112,7 +117,7 @@ class GroupLog:
         def learn(dtype: Any, size: int, detail: Any) -> tuple[Form, list[int], int]:
             op, root = (None, detail) if name == "broadcast" else (detail, None)
             nbytes = size * len(self.ranks) if name == "all_gather_single" else size
-            traits = {"broadcast": 0, "all_to_all_single": _UNEVEN}.get(name, _MEETS if size else 0)
+            traits = _UNEVEN * OPS[name].uneven | _MEETS * bool(OPS[name].meets and size)
             form = (self.key, name, op, root, dtype, size // dtype.itemsize, nbytes, traits)
             if len(known) >= _KNOWN_FORMS:
                 known.clear()
@@ -121,7 +126,7 @@ class GroupLog:
             return facts
 
         def recorded(first: Any, second: Any, third: Any = None) -> bool:
-            if profiler._is_profiler_enabled:  # the usual path makes the ranges
+            if is_profiling():  # the usual path makes the ranges
                 return False
             try:
                 if has_output:

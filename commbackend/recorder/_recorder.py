@@ -7,19 +7,19 @@ import weakref
 import zlib
 from collections.abc import Iterable
 
-import torch
 from torch.profiler import record_function
 
-from .._backend import Backend
-from .._calls import Call
-from .._group import Group
-from .._objects import from_each_rank
-from .._observers import Ending, Observer, attach, detach
-from .._primitives import Shortcuts
-from .._session import Session
-from ._bulletin import Bulletin
+from .._base.torch_internals import is_profiling
+from .._group.backend import Backend
+from .._group.objects import from_each_rank
+from .._ops.call import Call
+from .._ops.primitives import Primitives
+from .._ops.transport import Shortcuts
+from .._runtime.observers import Ending, Observer
+from .._runtime.session import Session
 from ._entries import export
 from ._log import GroupLog, new_tallies
+from ._publisher import CallLogPublisher
 from ._ring import Ring
 from ._timeline import Part
 
@@ -30,8 +30,8 @@ class Recorder(Observer):
     def __init__(self) -> None:
         self.tallies = new_tallies()
         self._timeline = Ring(DEFAULT_CAPACITY)
-        self._logs: dict[Group, GroupLog] = {}
-        self._bulletins: dict[Group, Bulletin] = {}
+        self._logs: dict[Primitives, GroupLog] = {}
+        self._publishers: dict[Primitives, CallLogPublisher] = {}
         self._namesakes: collections.Counter[str] = collections.Counter()
         self._clock_shift = time.time_ns() - time.perf_counter_ns()
         self._muted = threading.local()
@@ -45,13 +45,13 @@ class Recorder(Observer):
                 log.timeline = self._timeline
         # Those of groups that ended while it was stopped.
         self._logs = {group: log for group, log in self._logs.items() if group in session.groups}
-        detach(session, self)  # in case it was on, with shortcuts that hold the earlier ring
-        attach(session, self)
+        session.detach(self)  # in case it was on, with shortcuts that hold the earlier ring
+        session.attach(self)
 
     def stop(self, session: Session) -> None:
-        detach(session, self)
-        while self._bulletins:
-            self._bulletins.popitem()[1].close(None)
+        session.detach(self)
+        while self._publishers:
+            self._publishers.popitem()[1].close(None)
 
     def reset(self) -> None:
         self._timeline.clear()
@@ -74,31 +74,31 @@ class Recorder(Observer):
         finally:
             self._muted.on = False
 
-    def shortcuts(self, group: Group, shortcuts: Shortcuts) -> Shortcuts:
+    def shortcuts(self, group: Primitives, shortcuts: Shortcuts) -> Shortcuts:
         if group not in self._logs:
             # Members make their groups in one order, so they count namesakes alike.
             identity = f"{zlib.crc32(repr(group.ranks).encode()):x}:{group.group_name}"
             self._namesakes[identity] += 1
             key = f"{self._namesakes[identity]}.{identity}"
             self._logs[group] = GroupLog(key, group.ranks, self._timeline, self.tallies)
-        if group not in self._bulletins:
-            first = next(iter(self._bulletins.values()), None)
-            self._bulletins[group] = Bulletin(
+        if group not in self._publishers:
+            first = next(iter(self._publishers.values()), None)
+            self._publishers[group] = CallLogPublisher(
                 group, self._logs[group], lambda: list(self._in_flight_outside(group)), first
             )
         return self._logs[group].wrap(shortcuts)
 
-    def admit(self, group: Group, call: Call, deferred: bool) -> bool:
-        if deferred and torch.autograd._profiler_enabled():
+    def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
+        if deferred and is_profiling():
             # The profiler does not see the thread that will run it.
             with record_function(f"commbackend::{call.name} (start)"):
                 pass
         return not getattr(self._muted, "on", False)
 
-    def begin(self, group: Group, call: Call) -> Ending:
+    def begin(self, group: Primitives, call: Call) -> Ending:
         end = self._logs[group].begin(call)
         outlives_caller = call.family == "p2p" and call.name not in ("send", "recv")
-        if outlives_caller or not torch.autograd._profiler_enabled():
+        if outlives_caller or not is_profiling():
             return end
         span = record_function(f"commbackend::{call.name}").__enter__()
 
@@ -108,18 +108,18 @@ class Recorder(Observer):
 
         return end_with_range
 
-    def explain(self, group: Group, failed: bool) -> str:
-        bulletin = self._bulletins.get(group)
-        return bulletin.line_up(ask=failed) if bulletin else ""
+    def explain(self, group: Primitives, failed: bool) -> str:
+        publisher = self._publishers.get(group)
+        return publisher.line_up(ask=failed) if publisher else ""
 
-    def close(self, group: Group, failed: bool) -> None:
-        if bulletin := self._bulletins.pop(group, None):
-            bulletin.close("" if failed else "has left the group")
+    def close(self, group: Primitives, failed: bool) -> None:
+        if publisher := self._publishers.pop(group, None):
+            publisher.close("" if failed else "has left the group")
         if log := self._logs.pop(group, None):
             for entry in log.in_flight():
                 self._timeline.add(entry)
 
-    def _in_flight_outside(self, group: Group) -> Iterable[str]:
+    def _in_flight_outside(self, group: Primitives) -> Iterable[str]:
         for other, log in self._logs.copy().items():
             if other is not group:
                 for entry in log.in_flight()[:2]:

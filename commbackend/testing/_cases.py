@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from .._arithmetic import ReduceOp
-from .._backend import Backend
-from .._store import poll
+from .._base.arithmetic import ReduceOp
+from .._base.store import poll
+from .._group.backend import Backend
 from . import _operations as operations
 from ._operations import COLLECTIVES, IN_PLACE, MOVES, REDUCTIONS, TRANSFERS, Operation
 from ._reference import Expected, reduce_ops

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch.distributed import PrefixStore
 
-from .._arithmetic import dtype_name
-from .._backend import Backend
-from .._checks import Checks
-from .._errors import CommError, PeerError, UnsupportedError, name_ranks, unknown_name
-from .._store import poll
-from .._values import Timeout, parse_duration, parse_size
-from .._world import resolve
+from .._api.world import resolve
+from .._base.arithmetic import dtype_name
+from .._base.errors import CommError, PeerError, UnsupportedError, name_ranks, unknown_name
+from .._base.store import poll
+from .._base.values import Timeout, parse_duration, parse_size
+from .._group.backend import Backend
+from .._group.state import state_of
 from ._cases import CASES, Case, Round
 from ._reference import DTYPES
 from ._report import Report, Result
@@ -115,7 +115,7 @@ class _Suite:
         self._plan, self._is_broken, self._broken_groups = plan, False, 0
         visit = group.store.add(f"conformance/visits/{group.rank}", 1)
         self._store = PrefixStore(f"conformance/{visit}", group.store)
-        self._unsupported = group._engine_for(group.device, Checks(group, "check")).unsupported
+        self._unsupported = state_of(group).checks["check"].engine([]).unsupported
 
     def run(self) -> Report:
         given, results, lost = self._given, [], None

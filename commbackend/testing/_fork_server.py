@@ -18,7 +18,7 @@ import threading
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
-from .. import _registry
+from .._setup import registry
 from ._supervisor import supervise
 
 _lock = threading.Lock()
@@ -68,8 +68,7 @@ def serve(caller: int, preload: list[str]) -> NoReturn:
         with contextlib.suppress(ImportError):
             importlib.import_module(name)
     # Work that every rank would repeat.
-    importlib.import_module("commbackend._operators")
-    _registry._installed()
+    registry.installed()
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:

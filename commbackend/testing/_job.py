@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle  # type: ignore[import-untyped]
 import torch
 
-from .. import _registry
+from .._setup import registry
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -63,7 +63,7 @@ class Context:
         os.environ.clear()
         os.environ.update(self.environment)
         if sys.path != self.path:  # it may lead to other plugins
-            _registry._installed.cache_clear()
+            registry.installed.cache_clear()
         sys.path[:], sys.argv[:] = self.path, self.arguments
         os.chdir(self.directory)
         sys.path_importer_cache.clear()

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .. import _registry
-from .._backend import Backend
-from .._errors import CommError
-from .._values import Timeout, parse_duration
+from .._base.errors import CommError
+from .._base.values import Timeout, parse_duration
+from .._group.backend import Backend
+from .._setup import registry
 from ._job import Job, Outcome, deserialize, serialize
 
 MAX_RANKS = 256
@@ -43,7 +43,7 @@ def launch(
     if not 1 <= world_size <= MAX_RANKS:
         raise ValueError(f"world_size must be from 1 to {MAX_RANKS}, not {world_size}")
     try:
-        call = serialize(functools.partial(_call, dict(_registry._registered), fn, tuple(args)))
+        call = serialize(functools.partial(_call, dict(registry.registered), fn, tuple(args)))
     except Exception as error:
         text = f"the function, its arguments and what it refers to must be picklable: {error}"
         raise TypeError(text) from error
@@ -59,7 +59,7 @@ def launch(
 
 def _call(backends: dict[str, type[Backend]], fn: Callable[..., Any], args: Sequence[Any]) -> Any:
     for name, cls in backends.items():
-        _registry.register_backend(name, cls)
+        registry.register_backend(name, cls)
     return fn(*args)
 
 

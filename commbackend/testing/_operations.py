@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from .._transfers import P2POp
+from .._ops.transfers import P2POp
 from ._reference import Expected
 from ._samples import Shape
 from ._trial import Trial, part

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._arithmetic import ReduceOp
+from .._base.arithmetic import ReduceOp
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 BYTE_FLOATS = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from .._errors import ERROR_TYPES, CommError, CommTimeoutError, PeerError, name_ranks
-from .._selection import check_spec
-from .._session import current
-from .._values import Timeout, parse_duration
-from .._world import init
+from .._api.world import init
+from .._base.errors import ERROR_TYPES, CommError, CommTimeoutError, PeerError, name_ranks
+from .._base.values import Timeout, parse_duration
+from .._runtime.session import current
+from .._setup.selection import check_spec
 from ._job import Outcome
 from ._launch import launch
 

@@ -6,7 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-from .._arithmetic import ReduceOp
+from .._base.arithmetic import ReduceOp
 from . import _reference as reference
 from ._reference import Expected
 

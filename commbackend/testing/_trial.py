@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arithmetic import ReduceOp, dtype_name
-from .._backend import Backend
-from .._work import Work
+from .._base.arithmetic import ReduceOp, dtype_name
+from .._group.backend import Backend
+from .._runtime.work import Work
 from ._placement import Placed, checksum, difference, unlike
 from ._reference import Expected, reduce_ops
 from ._samples import Samples, Shape, repeat

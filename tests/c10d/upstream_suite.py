@@ -39,7 +39,7 @@ pattern, sys.argv[1:] = "".join(sys.argv[1:]), []
 def load():
     from torch.testing._internal import common_distributed, common_utils
 
-    import commbackend._bridge.creation  # noqa: F401  # once, and not in each rank
+    import commbackend._c10d.creation  # noqa: F401  # once, and not in each rank
 
     for feature in ("ddp", "subgroup", "plugin"):
         common_distributed.DistTestCases.backend_feature[feature].add("commbackend")

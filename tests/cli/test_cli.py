@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import commbackend as cb
-from commbackend import _registry
 from commbackend._cli import SUBCOMMANDS, main
+from commbackend._setup import registry
 from commbackend_torch import TorchGlooBackend
 
 
@@ -47,8 +47,8 @@ def test_info_shows_versions_and_the_installed_backends(capsys):
 def test_info_gives_every_kind_of_plugin_a_row(capsys, monkeypatch):
     broken = EntryPoint("broken", "no_such_module:Backend", "commbackend.backends")
     plugins = {"described": Described, "speechless": Speechless, "missing": Missing}
-    monkeypatch.setattr(_registry, "_installed", lambda: {"broken": broken})
-    monkeypatch.setattr(_registry, "_registered", plugins)
+    monkeypatch.setattr(registry, "installed", lambda: {"broken": broken})
+    monkeypatch.setattr(registry, "registered", plugins)
     rows = info_rows(capsys)
     assert rows["described"] == "described yes cpu lanes firmware: 1.10"
     assert rows["missing"].startswith("missing no cpu")

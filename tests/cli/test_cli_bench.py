@@ -17,10 +17,10 @@ from xml.etree import ElementTree
 import pytest
 
 import commbackend as cb
-from commbackend import _registry
 from commbackend._cli import main
 from commbackend._cli.bench import ranks
 from commbackend._cli.bench.collectives import COLLECTIVES
+from commbackend._setup import registry
 from commbackend_torch import TorchGlooBackend
 
 SAVED = Path(__file__).with_name("test_cli_results_v1.json")
@@ -83,8 +83,8 @@ class Failing(TorchGlooBackend):
 
 @pytest.fixture
 def _faulty_backends(monkeypatch):
-    monkeypatch.setitem(_registry._registered, "faulty", OffByOne)
-    monkeypatch.setitem(_registry._registered, "failing", Failing)
+    monkeypatch.setitem(registry.registered, "faulty", OffByOne)
+    monkeypatch.setitem(registry.registered, "failing", Failing)
 
 
 @pytest.mark.usefixtures("_faulty_backends")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import commbackend as cb
+from commbackend._group.state import state_of
 
 
 def test_the_slow_family_is_found_and_all_is_restored(ranks, backend):
@@ -49,11 +50,11 @@ def test_steps_without_calls_and_bad_ones():
         def fails_when_off():
             gathered = torch.ones(1)
             cb.all_reduce(gathered)
-            assert not world._dispatcher.is_off("all_reduce")
+            assert "all_reduce" not in state_of(world).off
 
-        plain = world._shortcuts
+        plain = vars(state_of(world).gate)
         with pytest.raises(AssertionError):
             cb.comm_cost(fails_when_off)
-        assert world._shortcuts == plain
+        assert vars(state_of(world).gate) == plain
     finally:
         world.destroy_process_group()

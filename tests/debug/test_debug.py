@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import commbackend as cb
-from commbackend._subgroups import operation_names
+from commbackend._group.backend import OPERATIONS
 
 
 def ones(*shape, **options):
@@ -148,7 +148,7 @@ def test_a_right_program_passes(ranks, spec):
     (x, gathered, seen), (_, _, seen_too) = ranks(right_calls, 2, spec)
     assert (x, gathered) == (12, [[1], [2, 2]])
     aliases = {"inference_all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
-    assert set(operation_names()) - seen - seen_too == aliases | {"batch_isend_irecv"}
+    assert set(OPERATIONS) - seen - seen_too == aliases | {"batch_isend_irecv"}
 
 
 def test_values_that_are_not_finite_name_their_rank(ranks):

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import commbackend as cb
-from commbackend._subgroups import operation_names
+from commbackend._group.backend import OPERATIONS
 
 
 def freed(start):
@@ -77,13 +77,13 @@ def parameters(function):
     ]
 
 
-@pytest.mark.parametrize("name", sorted(operation_names()))
+@pytest.mark.parametrize("name", sorted(OPERATIONS))
 def test_a_module_function_is_its_method_with_a_group(name):
     function = [entry for entry in parameters(getattr(cb, name)) if entry[0] != "group"]
     assert function == parameters(getattr(cb.Backend, name))[1:]
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="2.13 is the reference")
-@pytest.mark.parametrize("name", [name for name in operation_names() if hasattr(dist, name)])
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if hasattr(dist, name)])
 def test_a_module_function_has_torchs_arguments(name):
     assert parameters(getattr(cb, name)) == parameters(getattr(dist, name))

@@ -14,6 +14,7 @@ import torch
 
 import commbackend as cb
 from commbackend import recorder
+from commbackend._group.state import state_of
 from commbackend.recorder import _job_trace
 from commbackend.recorder._entries import Entry, Trait
 from commbackend.recorder._lineup import Report, line_up
@@ -114,7 +115,7 @@ def test_shortcuts_record_what_the_usual_path_does(alone, tmp_path):
 
 
 def test_memory_is_bounded_and_stopping_restores_the_shortcuts(alone, tmp_path):
-    plain = alone._shortcuts
+    plain = vars(state_of(alone).gate)
     recorder.start(capacity=10)
     for size in range(1, 101):
         cb.all_reduce(torch.ones(size))
@@ -124,7 +125,7 @@ def test_memory_is_bounded_and_stopping_restores_the_shortcuts(alone, tmp_path):
     recorder.stop()
     assert [e["args"]["number"] for e in slices(tmp_path / "trace.json")[0]] == [*range(91, 101)]
     assert sum(row.calls for row in recorder.statistics().rows) == 100
-    assert alone._shortcuts == plain
+    assert vars(state_of(alone).gate) == plain
     with pytest.raises(ValueError, match="capacity"):
         recorder.start(capacity=0)
 

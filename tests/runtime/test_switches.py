@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import commbackend as cb
-from commbackend._subgroups import operation_names
+from commbackend._group.backend import OPERATIONS
 
 NEVER_OFF = {"all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"}
 
@@ -51,7 +51,7 @@ CASES = {
 
 
 def test_every_operation_has_a_case():
-    assert set(operation_names()) == CASES.keys() | NEVER_OFF
+    assert set(OPERATIONS) == CASES.keys() | NEVER_OFF
 
 
 def test_a_switch_stops_every_form_of_its_family(ranks, backend):

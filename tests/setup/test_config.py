@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 import commbackend as cb
-from commbackend._config import Choice, parse_spec
+from commbackend._setup.config import Choice, parse_spec
 from commbackend.plugin import one_of, parse_bool, parse_count, parse_duration, parse_size
 
 

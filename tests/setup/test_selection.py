@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import commbackend as cb
-from commbackend import _registry
+from commbackend._setup import registry
 from commbackend_torch import TorchGlooBackend
 
 
@@ -71,7 +71,7 @@ def test_register_backend_refuses_what_cannot_work():
 
 @pytest.mark.parametrize("name", ["nccl", "xccl"])
 def test_an_unavailable_backend_says_what_is_missing(name):
-    if _registry.unavailable_reason(name) is None:
+    if registry.unavailable_reason(name) is None:
         pytest.skip(f"{name} is available here")
     with pytest.raises(cb.BackendUnavailableError, match=r"built without|GPU is visible"):
         cb.init(name)
@@ -88,7 +88,7 @@ def test_a_broken_plugin_does_not_stop_the_others(processes, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
 
     def rank():
-        _registry._installed.cache_clear()
+        registry.installed.cache_clear()
         with pytest.raises(cb.BackendUnavailableError, match=r"broken:Plugin .* failed to load"):
             cb.init("broken")
         cb.init()

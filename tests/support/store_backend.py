@@ -5,7 +5,7 @@ import collections
 import torch
 
 import commbackend as cb
-from commbackend._store import poll
+from commbackend._base.store import poll
 from commbackend.plugin import Transfer
 
 

@@ -73,7 +73,7 @@ def check_plugin(cls, world_size=2, **options):
 
 @pytest.fixture
 def register(monkeypatch):
-    monkeypatch.setattr("commbackend._registry._registered", {})
+    monkeypatch.setattr("commbackend._setup.registry.registered", {})
     return cb.register_backend
 
 

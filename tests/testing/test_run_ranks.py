@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import commbackend as cb
-from commbackend._store import poll
+from commbackend._base.store import poll
 from commbackend.testing import run_ranks
 
 

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from ... import CommError
-from ..._values import parse_count, parse_size
-from ..._world import default_spec
+from ..._base.values import parse_count, parse_size
+from ..._setup.world import default_spec
 from ..usage import UsageError, argument_type, parse_path, parse_whole, require_writable
 from . import planning, plot, table
 from .collectives import COLLECTIVES, Case

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ... import ReduceOp
-from ..._arithmetic import reduce_locally
+from ..._base.arithmetic import reduce_locally
 from .collectives import Prepared, Setting
 
 # Inputs repeat with this period. It is prime, so a chunk that lands in the wrong place shows.

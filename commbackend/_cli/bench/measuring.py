@@ -11,7 +11,7 @@ import torch
 from tqdm import tqdm
 
 from ... import Backend
-from ..._objects import from_each_rank
+from ..._group.objects import from_each_rank
 from .checking import count_wrong
 from .collectives import COLLECTIVES, Case, Setting
 from .results import Measurement

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from ... import CommError, ReduceOp
-from ..._arithmetic import meaningful_ops
-from ..._config import AUTO, parse_spec, split_on_commas
-from ..._errors import unknown_name
-from ..._registry import unavailable_reason
-from ..._selection import check_spec
+from ..._base.arithmetic import meaningful_ops
+from ..._base.errors import unknown_name
+from ..._setup.config import AUTO, parse_spec, split_on_commas
+from ..._setup.registry import unavailable_reason
+from ..._setup.selection import check_spec
 from .. import machine
 from ..usage import UsageError, parse_whole
 from .collectives import COLLECTIVES, Case

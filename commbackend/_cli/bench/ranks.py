@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from ... import get_world_group, init
-from ..._rendezvous import find_launcher
+from ..._setup.launchers import find_launcher
 from ...testing import run_ranks
 from ...testing._launch import MAX_RANKS
 from ..usage import UsageError

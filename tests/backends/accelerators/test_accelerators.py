@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import commbackend as cb
 from commbackend import ReduceOp
-from commbackend._registry import backend_class, unavailable_reason
+from commbackend._setup.registry import backend_class, unavailable_reason
 from commbackend_torch import TorchGlooBackend
 from commbackend_torch._accelerators import AcceleratorBackend
 

@@ -11,7 +11,7 @@ import torch
 from xla_replicas import KNOWN_CRASH, environment, on_replicas, outcomes
 
 import commbackend as cb
-from commbackend._registry import backend_class
+from commbackend._setup.registry import backend_class
 
 pytestmark = pytest.mark.xla
 

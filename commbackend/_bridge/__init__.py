@@ -1,1 +1,0 @@
-"""The bridge: torch.distributed's process groups, served by our backends."""

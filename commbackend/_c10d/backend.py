@@ -1,0 +1,108 @@
+"""The c10d backend, which torch's dispatcher reaches: from compiled graphs, tracers and modes."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._base.torch_internals import C10dBackend
+from .._group.state import state_of
+from .._setup.subgroups import without_ranks
+from .bridge import NAME, Bridge, define_methods
+from .sharing import TORCH, as_default
+
+
+class TorchBackend(C10dBackend):  # type: ignore[misc]
+    supports_splitting = supports_shrinking = True
+
+    def __init__(self, bridge: Bridge, device_type: str) -> None:
+        super().__init__(bridge.backend.rank, bridge.backend.size)
+        self.bridge, self._device_type = bridge, device_type
+        self._calls = 0
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    @property
+    def supports_coalescing(self) -> bool:
+        """With it `batch_isend_irecv` gives one handle, as on NCCL; else one each, as on Gloo."""
+        return self._device_type != "cpu"
+
+    @property
+    def options(self) -> Any:
+        return C10dBackend.Options(NAME, timedelta(seconds=self.bridge.backend.timeout))
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
+
+    def start_coalescing(self) -> None:
+        self.bridge.start_coalescing()
+
+    def end_coalescing(self) -> dist.Work:
+        return self.bridge.end_coalescing()
+
+    def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
+        timeout = getattr(opts, "timeout", opts)  # torch's C++ passes options, and Python a time
+        self.bridge.backend.monitored_barrier(timeout if timeout > timedelta() else None)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.bridge.set_timeout(timeout)
+
+    def supports_tensor_alloc(self, device: Any) -> bool:
+        return self._device_type == "cpu"
+
+    def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """For DDP's buckets and FSDP2's buffers: memory that the peers can read where it lies."""
+        engine = state_of(self.bridge.backend).executor.engines.get(torch.device(device).type)
+        if allocate := getattr(engine, "allocate", None):
+            return allocate(size, dtype)  # type: ignore[no-any-return]
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        """It has connected already."""
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        """Only a subgroup's members take part in making it."""
+
+    def split(self, store: Any, ranks: Sequence[int], opts: Any) -> "TorchBackend | None":
+        bridge = split(self.bridge, ranks, opts._timeout)
+        return TorchBackend(bridge, self._device_type) if bridge else None
+
+    def shrink(self, ranks_to_exclude: Sequence[int], *flags_and_options: Any) -> "TorchBackend":
+        bridge = Bridge(without_ranks(self.bridge.backend, ranks_to_exclude))
+        if self.bridge.holders is not None:
+            as_default(bridge, self.bridge.holders | {TORCH})
+        return TorchBackend(bridge, self._device_type)
+
+    def abort(self) -> None:
+        self.bridge.backend.abort()
+
+    def shutdown(self) -> None:
+        self.bridge.shutdown()
+
+
+def split(parent: Bridge, group_ranks: Sequence[int], timeout: timedelta | None) -> Bridge | None:
+    backend = parent.backend
+    if backend.rank not in group_ranks:
+        return None
+    members = [backend.get_global_rank(rank) for rank in group_ranks]
+    return Bridge(backend.new_group(members, timeout, sort_ranks=False))
+
+
+def _forward(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+    is_collective = not name.startswith(("send", "recv"))
+
+    def forward(self: TorchBackend, *arguments: Any, **keywords: Any) -> dist.Work:
+        self._calls += is_collective
+        return method(self.bridge, *arguments, **keywords)
+
+    return forward
+
+
+define_methods(TorchBackend, _forward)

@@ -1,0 +1,284 @@
+"""`Bridge`: c10d's methods, with c10d's arguments, as calls on one of our groups."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._base.arithmetic import ReduceOp
+from .._base.errors import CommTimeoutError
+from .._base.torch_internals import uncompiled
+from .._base.values import parse_duration
+from .._group.backend import Backend
+from .._group.state import state_of
+from .._ops.table import OPS
+from .._runtime.work import Deferred, Handle, all_of, finished
+from . import gloo_forms
+from .never_off import in_object_collective
+from .work import DONE, BridgeWork
+
+NAME = "commbackend"
+
+Tensors = Sequence[Tensor]
+
+#: The methods that communicate, each with the other names that torch has had for it.
+METHODS = {
+    "allreduce": ["allreduce_sparse"],
+    "allreduce_coalesced": [],
+    "reduce": [],
+    "reduce_scatter": [],
+    "reduce_scatter_single": ["_reduce_scatter_base"],
+    "reduce_scatter_single_coalesced": ["reduce_scatter_tensor_coalesced"],
+    "broadcast": [],
+    "allgather": [],
+    "all_gather_single": ["_allgather_base"],
+    "all_gather_single_coalesced": ["allgather_into_tensor_coalesced"],
+    "allgather_coalesced": [],
+    "gather": [],
+    "gather_single": ["gather_into_tensor"],
+    "scatter": [],
+    "alltoall": [],
+    "all_to_all_single": ["alltoall_base"],
+    "barrier": [],
+    "send": [],
+    "recv": [],
+    "recv_anysource": [],
+}
+
+# The hash is the cheapest way to tell torch's ops apart: a third of what reading `.op.value` costs.
+_OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, op.name))): op for op in ReduceOp}
+_NO_TIME = timedelta()  # an option's timeout is negative unless it was set
+
+
+class Bridge:
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self._state = backend, state_of(backend)
+        #: On torch's default group: the inits that the program has called, and not undone yet.
+        self.holders: set[str] | None = None
+        self.on_shutdown: Callable[[], None] = lambda: None
+        self._batch: list[Handle] | None = None
+        self._collected: list[tuple[tuple[Any, ...], Deferred]] = []
+
+    # Reductions.
+
+    def allreduce(self, tensors: Tensors, opts: Any) -> dist.Work:
+        op = _op(opts)
+        if len(tensors) != 1:
+            gloo_forms.all_reduce_several(self.backend, tensors, op)
+        elif tensors[0].is_sparse:
+            gloo_forms.all_reduce_sparse(self.backend, tensors[0], op)
+        else:
+            return self._call("all_reduce", opts, tensors[0], op)
+        return self._wrap(finished("all_reduce", [*tensors]))
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> dist.Work:
+        return self._call("all_reduce_coalesced", opts, tensors, _op(opts))
+
+    def reduce(self, tensors: Tensors, opts: Any) -> dist.Work:
+        return self._call("reduce", opts, _only(tensors), _op(opts), None, opts.rootRank)
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> dist.Work:
+        return self._call("reduce_scatter", opts, _only(outputs), _only(inputs), _op(opts))
+
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        return self._call("reduce_scatter_single", opts, output, input, _op(opts))
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> dist.Work:
+        if len(outputs) == len(inputs) == 1:  # as from functional collectives
+            return self.reduce_scatter_single(outputs[0], inputs[0], opts)
+        return self._call("reduce_scatter_coalesced", opts, outputs, inputs, _op(opts))
+
+    # Moving data.
+
+    def broadcast(self, tensors: Tensors, opts: Any) -> dist.Work:
+        root, ranks = opts.rootRank, self.backend.ranks
+        if len(tensors) != 1:
+            gloo_forms.broadcast_several(self.backend, tensors, root, opts.rootTensor)
+            return self._wrap(finished("broadcast", [*tensors]))
+        if 0 <= root < len(ranks):  # a plugin's shortcut takes only a global rank
+            return self._call("broadcast", opts, tensors[0], ranks[root], None)
+        return self._call("broadcast", opts, tensors[0], None, root)
+
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
+        if len(inputs) != 1:
+            gloo_forms.all_gather_several(self.backend, outputs, inputs)
+            return self._wrap(finished("all_gather", [each for row in outputs for each in row]))
+        return self._call("all_gather", opts, _only(outputs), inputs[0])
+
+    def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        return self._call("all_gather_single", opts, output, input)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Any
+    ) -> dist.Work:
+        if len(outputs) == len(inputs) == 1:
+            return self._call("all_gather_single", opts, outputs[0], inputs[0])
+        return self._call("all_gather_coalesced", opts, outputs, inputs)
+
+    def allgather_coalesced(
+        self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any
+    ) -> dist.Work:
+        """`output_lists[r][i]` gets rank r's `inputs[i]`."""
+        if [len(outputs) for outputs in output_lists] != [len(inputs)] * self.backend.size:
+            text = f"a list of {len(inputs)} outputs for each of the {self.backend.size} ranks"
+            raise ValueError(f"all_gather_coalesced needs {text}")
+        pairs = [(outputs, input) for input, *outputs in zip(inputs, *output_lists, strict=True)]
+        for pair in pairs:  # none may start unless all can
+            self._state.check("all_gather", *pair, False)
+        works = [self._state.gate.all_gather(*pair, opts.asyncOp) for pair in pairs]
+        whole = all_of("all_gather_coalesced", [*filter(None, works)])
+        whole.result = [output for outputs in output_lists for output in outputs]
+        return self._wrap(whole)
+
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
+        listed = _only(outputs) if outputs else None
+        return self._call("gather", opts, _only(inputs), listed, None, opts.rootRank)
+
+    def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
+        parts: Tensors = []
+        if opts.rootRank == self.backend.rank:
+            parts = output.view(self.backend.size, *input.shape).unbind()
+        return self.gather([parts], [input], opts)
+
+    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> dist.Work:
+        listed = _only(inputs) if inputs else None
+        return self._call("scatter", opts, _only(outputs), listed, None, opts.rootRank)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
+        return self._call("all_to_all", opts, outputs, inputs)
+
+    def all_to_all_single(
+        self, output: Tensor, input: Tensor, output_sizes: Any, input_sizes: Any, opts: Any
+    ) -> dist.Work:
+        output_sizes = output_sizes if len(output_sizes) else None
+        input_sizes = input_sizes if len(input_sizes) else None
+        return self._call("all_to_all_single", opts, output, input, output_sizes, input_sizes)
+
+    def barrier(self, opts: Any) -> dist.Work:
+        state = self._state
+        try:
+            if state.routes and opts.device_ids:  # as NCCL's, it then waits for the stream too
+                call = state.check("barrier", opts.asyncOp)
+                call.engine = state.routes.get(opts.device.type, call.engine)
+                return self._wrap(state.submit(call, opts.asyncOp))
+            if opts.timeout > _NO_TIME and not opts.asyncOp:
+                return self._wrap(self.backend.barrier(timeout=opts.timeout))
+            return self._call("barrier", opts)
+        except CommTimeoutError as error:  # at a barrier, the late rank is often only busy
+            remedy = "To wait longer, pass a timeout to init_process_group or new_group."
+            raise CommTimeoutError(f"{error}\n{remedy}", error.ranks) from None
+
+    # Sends and receives.
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
+        return self._transfer("send", tensors, tag, dstRank)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
+        return self._transfer("recv_at_most", tensors, tag, srcRank)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        return self._transfer("recv_at_most", tensors, tag, None)
+
+    # torch's coalescing manager fuses the collectives that it can by itself, and the others start
+    # as they come. Its sends and receives start together, since NCCL's could deadlock one by one.
+
+    def start_coalescing(self) -> None:
+        self._batch = []
+
+    def end_coalescing(self) -> dist.Work:
+        works, self._batch = self._batch or [], None
+        self._start_collected()
+        return self._wrap(all_of("the coalescing block", works))
+
+    # Lifetime.
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self._state.executor.set_timeout(parse_duration(timeout))
+
+    def shutdown(self) -> None:
+        self.on_shutdown()
+        if self.holders is None:
+            self.backend.destroy_process_group()
+        elif len(self.holders) < 2:
+            self._state.destroy()
+
+    def _call(self, op: str, opts: Any, *arguments: Any) -> dist.Work:
+        state, async_op = self._state, opts.asyncOp
+        if state.off and OPS[op].family in state.off and in_object_collective():
+            work = state.run_internal(state.check(op, *arguments, False))
+        elif opts.timeout > _NO_TIME:
+            call = state.check(op, *arguments, async_op)
+            call.timeout = parse_duration(opts.timeout)
+            work = state.submit(call, async_op)
+        else:
+            work = getattr(state.gate, op)(*arguments, async_op)
+        return DONE if work is None else self._wrap(work)
+
+    def _transfer(self, op: str, tensors: Tensors, tag: int, peer: int | None) -> dist.Work:
+        state, arguments = self._state, (_only(tensors), tag, None, peer)
+        if "p2p" in state.off and in_object_collective():
+            call = state.check(op, *arguments, True)
+            call.internal = True
+            return self._wrap(state.transfer(call, True))
+        if self._batch is None and peer != self.backend.rank:
+            return BridgeWork(getattr(state.gate, op)(*arguments, True), self.backend)
+        call = state.check(op, *arguments, True)
+        self._collected.append(((op, *arguments), work := _Collected(call, self._start_collected)))
+        sends = sum(entry[0] == "send" for entry, _ in self._collected)
+        if self._batch is None and 2 * sends == len(self._collected):  # each has its other half
+            self._start_collected()
+        return self._wrap(work)
+
+    def _start_collected(self) -> None:
+        collected, self._collected = self._collected, []
+        try:
+            started = self._state.start_batch([entry for entry, _ in collected])
+        except Exception as error:
+            for _, work in collected:
+                work.release(finished(work.name, [], error))
+            raise
+        for (_, work), transfer in zip(collected, started, strict=True):
+            work.release(transfer)
+
+    def _wrap(self, work: Any) -> dist.Work:
+        if work is None:
+            return DONE
+        if self._batch is not None:
+            self._batch.append(work)
+        return BridgeWork(work, self.backend)
+
+
+class _Collected(Deferred):
+    """A wait starts it, since torch does not end its coalescing block on an exception."""
+
+    def __init__(self, call: Any, start: Callable[[], None]) -> None:
+        super().__init__(call.name, call.result)
+        self._start = start
+
+    def wait_for(self, seconds: float | None) -> bool:
+        if not self.stages:
+            self._start()
+        return super().wait_for(seconds)
+
+
+def define_methods(
+    cls: type, make: Callable[[str, Callable[..., Any]], Callable[..., Any]]
+) -> None:
+    """Gives one of torch's classes each of the bridge's methods, as `make(name, method)`."""
+    for name, aliases in METHODS.items():
+        for spelling in (name, *aliases):
+            setattr(cls, spelling, uncompiled(make(spelling, getattr(Bridge, name))))
+
+
+def _op(opts: Any) -> Any:
+    return _OPS.get(hash(opts.reduceOp)) or opts.reduceOp
+
+
+def _only(values: Sequence[Any]) -> Any:
+    if len(values) != 1:
+        raise ValueError(f"this call takes one tensor from each rank, not {len(values)}")
+    return values[0]

@@ -1,0 +1,86 @@
+"""`DirectGroup`: torch's process group, less the dispatcher where that would add nothing.
+
+The dispatcher costs ten times what a small exchange does. So a call on plain tensors that nothing
+watches goes straight to the bridge, and every other goes torch's own way, to `TorchBackend`.
+"""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .._base import torch_internals as internals
+from .._base.errors import CommError
+from .._base.torch_internals import count_dispatch_modes, is_profiling
+from .._group.state import state_of
+from .backend import TorchBackend, split
+from .bridge import Bridge, define_methods
+
+_CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
+
+
+class DirectGroup(dist.ProcessGroup):
+    _has_hooks_of_torch = False
+
+    def __init__(self, bridge: Bridge, store: dist.Store) -> None:
+        self.bridge, self.backend = bridge, bridge.backend
+        super().__init__(store, self.backend.rank, self.backend.size)
+        self._backends = {kind: TorchBackend(bridge, kind) for kind in self.backend.device_types}
+        internals.set_default_backend(self, _CUSTOM)
+        for kind, backend in self._backends.items():
+            internals.register_backend_on(self, torch.device(kind), _CUSTOM, backend)
+
+    def __repr__(self) -> str:
+        return f"<torch process group on {self.backend!r}>"
+
+    def _get_backend(self, device: torch.device) -> Any:
+        """torch keeps one backend for all the devices, and asks it what only a device's knows."""
+        return self._backends.get(device.type) or internals.backend_on(self, device)
+
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "DirectGroup | None":
+        """torch's own would return a group without the direct path."""
+        if not (bridge := split(self.bridge, ranks, timeout)):
+            return None
+        name = group_name or f"{self.group_name}:split:{list(ranks)}"
+        group = DirectGroup(bridge, dist.PrefixStore(f"{name}/", self.get_group_store()))
+        internals.set_group_name(group, name)
+        internals.set_group_description(group, group_desc or f"{self.group_desc}:split")
+        return group
+
+    def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
+        self._has_hooks_of_torch = True
+        super().register_pre_hook(*arguments, **keywords)
+
+    def register_post_hook(self, *arguments: Any, **keywords: Any) -> None:
+        self._has_hooks_of_torch = True
+        super().register_post_hook(*arguments, **keywords)
+
+
+def _direct(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+    def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> dist.Work:
+        if not (count_dispatch_modes() or is_profiling() or self._has_hooks_of_torch):
+            try:
+                return method(self.bridge, *arguments, **keywords)
+            except Exception as error:
+                if isinstance(error, CommError) or state_of(self.backend).health.failure:
+                    raise
+                # Nothing was sent. It may be a subclass, a meta tensor or another overload, which
+                # torch deals with. If it is a mistake, the backend raises this error again.
+        return getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)  # type: ignore[no-any-return]
+
+    # pybind11 runs the base class's method, and not this one again, if the caller has its name.
+    call.__code__ = call.__code__.replace(co_name=method.__name__)
+    return call
+
+
+define_methods(DirectGroup, _direct)

@@ -1,0 +1,90 @@
+"""Our handles in the form that torch.distributed returns."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from .._base import torch_internals as internals
+from .._base.torch_internals import uncompiled
+from .._ops.primitives import Primitives
+from .._runtime.work import Handle, HostWork, finished
+
+_construct = dist.Work.__init__
+
+
+class BridgeWork(dist.Work):
+    def __init__(self, work: Handle, group: Primitives | None) -> None:
+        _construct(self)
+        self._work, self._group = work, group
+
+    @uncompiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._work.wait(timeout) if timeout else self._work.wait_for(None)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    @uncompiled
+    def is_completed(self) -> bool:
+        return self._work.is_completed()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._work.result
+
+    @uncompiled
+    def get_future(self) -> "Future[Any]":
+        work = self._work
+        if internals.current_autograd_node() is not None:
+            # DDP waits for this future as the backward pass ends, in C++, where an error loses its
+            # class. Waiting just ahead of it raises ours, and lends the call this thread.
+            internals.autograd_engine.queue_callback(self.synchronize)
+            # A hook's callback runs at once if its bucket is done, and else on another thread. Its
+            # calls must precede the next bucket's either way, or the ranks' orders would differ.
+            work.chain_ahead()
+        elif internals.current_graph_task() != -1:  # the pass is ending already
+            work.wait()
+        if isinstance(work, HostWork) and work.is_completed():
+            # C++ reads such a future at once, while the call's own thread may still be settling it.
+            work = finished(work.name, work.result, self.exception())
+        # C++ takes an exception that Python has set for a value, and crashes on it. It does
+        # understand one that a callback raises.
+        return work.get_future().then(Future.value)
+
+    def source_rank(self) -> int:
+        assert self._group
+        sender, ranks = self._work.source_rank(), self._group.ranks
+        if sender is None:  # it is switched off, and torch insists on a rank other than this one
+            return (self._group.rank + 1) % len(ranks)
+        return ranks.index(sender)
+
+    _source_rank = source_rank
+
+
+class _Done(BridgeWork):
+    @uncompiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def get_future(self) -> "Future[Any]":
+        return self._work.get_future()
+
+
+#: What every blocking call returns. None would crash a caller in C++.
+DONE = _Done(finished("a blocking call", []), None)

@@ -1,0 +1,1 @@
+"""`Backend`: a group of ranks, and its public operations."""

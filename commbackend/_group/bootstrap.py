@@ -1,0 +1,85 @@
+"""How the members of a group meet before its transport exists."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from torch.distributed import Store
+
+from .._base.errors import CommError, CommTimeoutError, PeerError, name_ranks
+from .._base.store import attempt, poll, publish_cause, published_cause
+
+
+class StoreBootstrap:
+    """Rounds in which every member leaves a value in the store and reads all the others'."""
+
+    def __init__(
+        self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float
+    ) -> None:
+        self.store, self.rank, self.ranks, self.name = store, rank, ranks, name
+        self.timeout = timeout
+        self._rounds = 0
+
+    def share(self, value: Any) -> list[Any]:
+        keys = self._keys(self._rounds)
+        self._rounds += 1
+        try:
+            self.store.set(keys[self.rank], json.dumps(value))
+            poll(lambda: self.store.check(keys) or self.store.check(["cause"]), self.timeout)
+            if self.store.check(keys):
+                return [json.loads(text) for text in self.store.multi_get(keys)]
+            raise published_cause(self.store) or publish_cause(self.store, self._absent(keys))
+        except CommError:
+            raise
+        except RuntimeError as error:
+            raise self._store_lost(error) from error
+
+    def __enter__(self) -> "StoreBootstrap":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is None:
+            self._adjourn(self.timeout)
+            return
+        me = self.ranks[self.rank]
+        text = f"rank {me} failed while setting up group {self.name!r}: {error!r}"
+        cause = error if isinstance(error, CommError) else PeerError(text, [me])
+
+        def give_up() -> None:
+            publish_cause(self.store, cause)  # for the members who wait in `share`
+            self._adjourn(1.0)
+
+        attempt(give_up, 2.0)
+
+    def _adjourn(self, seconds: float) -> None:
+        if self.store.add("left", 1) == len(self.ranks):
+            # The last to leave removes the keys, so that the store does not grow with each group.
+            for number in range(self._rounds):
+                for key in self._keys(number):
+                    self.store.delete_key(key)
+            self.store.delete_key("left")
+            self.store.set("adjourned", "yes")
+        if self.ranks[self.rank] == 0:
+            outstay(self.store, seconds)
+
+    def _keys(self, number: int) -> list[str]:
+        return [f"round{number}/{rank}" for rank in range(len(self.ranks))]
+
+    def _absent(self, keys: Sequence[str]) -> CommError:
+        members = zip(self.ranks, keys, strict=True)
+        absent = [rank for rank, key in members if not self.store.check([key])]
+        return CommTimeoutError(
+            f"{name_ranks(absent)} did not join group {self.name!r} within {self.timeout:g} s",
+            absent,
+        )
+
+    def _store_lost(self, error: Exception) -> CommError:
+        return PeerError(
+            f"set-up of group {self.name!r} lost the rendezvous store, which rank 0 "
+            f"hosts unless the launcher does: {error}"
+        )
+
+
+def outstay(store: Store, seconds: float) -> None:
+    """Waits for a meeting to end. Rank 0 may host the store, and may exit once it has its group."""
+    poll(lambda: store.check(["adjourned"]), seconds)

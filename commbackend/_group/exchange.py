@@ -1,0 +1,181 @@
+"""The traffic of the object collectives. It unpickles what the peers send, and is never off."""
+
+import contextlib
+import ctypes
+import pickle
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._base.agreement import require_same_call
+from .._base.errors import MismatchError, PeerError
+from .._base.torch_internals import count_dispatch_modes, suspend_dispatch_modes
+from .._runtime.dispatcher import Dispatcher
+
+Payload = bytes | memoryview
+
+# Each call opens with one frame from every rank, so that all of them learn of a failure or a
+# difference, and so that a small object needs no second exchange.
+_FRAME_BYTES = 512
+_HEADER = struct.Struct("<24siq?q")  # op, root, list length, failed, payload length
+_SAME_BYTES = _HEADER.size - 8  # what a call that goes well has the same on every rank
+_INLINE_BYTES = _FRAME_BYTES - _HEADER.size
+
+
+class _Header(NamedTuple):
+    op: bytes
+    root: int
+    objects: int
+    failed: bool
+    length: int
+
+
+def dumps(value: Any) -> bytes:
+    return pickle.dumps(value, 5)
+
+
+class Exchange:
+    """One object collective: `open`, and then the payloads that did not fit a frame."""
+
+    __slots__ = ("_dispatcher", "_failure", "_frames", "_lengths", "_payload", "checks")
+    _failure: Exception | None
+
+    def __init__(self, dispatcher: Dispatcher, name: str) -> None:
+        self._dispatcher, self.checks = dispatcher, dispatcher.checks[name]
+
+    def open(
+        self, value: Any, root: int = -1, count: int = -1, serialize: Callable[[Any], bytes] = dumps
+    ) -> None:
+        own = self._frame(value, root, count, serialize)
+        self._frames = frames = self._dispatcher.gate.all_gather_bytes(own) or self._gather(own)
+        self._lengths, same = [], own[:_SAME_BYTES]
+        for frame in frames:
+            if self._failure or not frame.startswith(same):
+                self._raise_for(dict(zip(self.checks.group.ranks, frames, strict=True)))
+            self._lengths.append(_HEADER.unpack_from(frame)[-1])
+
+    def broadcast(self, root: int) -> Payload:
+        if self._lengths[root] <= _INLINE_BYTES:
+            return self._frames[root][_HEADER.size :]  # pickle ignores the padding
+        is_root = self.checks.group.rank == root
+        with _unwatched():
+            tensor = self._tensor(self._payload) if is_root else self._empty(self._lengths[root])
+            self.run("broadcast", tensor, None, root)
+            return self._payload if is_root else _memory(tensor)
+
+    def all_gather(self) -> Sequence[Payload]:
+        if max(self._lengths) <= _INLINE_BYTES:
+            return [frame[_HEADER.size :] for frame in self._frames]
+        with _unwatched():
+            outputs = [*map(self._empty, self._lengths)]
+            self.run("all_gather", outputs, self._tensor(self._payload))
+            return [*map(_memory, outputs)]
+
+    def gather(self, root: int) -> Sequence[Payload]:
+        if max(self._lengths) <= _INLINE_BYTES:
+            return self.all_gather()
+        rank, size = self.checks.group.rank, self.checks.group.size
+        payloads = [self._payload if peer == root else b"" for peer in range(size)]
+        return self.all_to_all([length * (rank == root) for length in self._lengths], payloads)
+
+    def all_to_all(self, lengths: Sequence[int], payloads: Sequence[bytes]) -> Sequence[Payload]:
+        with _unwatched():
+            outputs = [*map(self._empty, lengths)]
+            self.run("all_to_all", outputs, [*map(self._tensor, payloads)])
+            return [*map(_memory, outputs)]
+
+    def send(self, objects: Sequence[Any], peer: int) -> None:
+        """The frame, and then what did not fit it."""
+        frame = self._frame(objects, -1, len(objects), dumps)
+        with _unwatched():
+            for part in filter(None, (frame, self._payload[_INLINE_BYTES:])):
+                self.run("send", self._tensor(part), 0, None, peer)
+        if self._failure:
+            group = self.checks.group
+            self._raise_for({group.ranks[group.rank]: frame})
+
+    def receive(self, count: int, peer: int | None) -> tuple[int, Payload]:
+        """The sender's global rank, and its list of `count` objects."""
+        with _unwatched():
+            sender = self.run("recv", first := self._empty(_FRAME_BYTES), 0, None, peer)
+            frame, rest = bytes(_memory(first)), b""
+            header = _Header(*_HEADER.unpack_from(frame))
+            if header.length > _INLINE_BYTES:
+                self.run(
+                    "recv", more := self._empty(header.length - _INLINE_BYTES), 0, sender, None
+                )
+                rest = bytes(_memory(more))
+        if header.failed:
+            self._failure = None
+            self._raise_for({sender: frame})
+        if header.objects != count:
+            text = (
+                f"rank {sender} sent {header.objects} objects, but object_list has {count} places"
+            )
+            raise MismatchError(self.checks.problem(text), [sender])
+        return sender, frame[_HEADER.size :] + rest
+
+    def run(self, op: str, *arguments: Any) -> Any:
+        call = self._dispatcher.check(op, *arguments, False, name=self.checks.name)
+        with call.engine.eager():
+            return self._dispatcher.run_internal(call)
+
+    def _frame(self, value: Any, root: int, count: int, serialize: Callable[[Any], bytes]) -> bytes:
+        self._failure = None
+        try:
+            payload = serialize(value)
+        except Exception as error:
+            self._failure, payload = error, repr(error).encode(errors="replace")[:_INLINE_BYTES]
+        self._payload = payload
+        header = _HEADER.pack(self.checks.name.encode(), root, count, self._failure, len(payload))
+        return (header + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES, b"\0")
+
+    def _gather(self, frame: bytes) -> list[bytes]:
+        with _unwatched():
+            frames = self._empty(_FRAME_BYTES * self.checks.group.size)
+            self.run("all_gather_single", frames, self._tensor(frame))
+            data = bytes(_memory(frames))
+        return [data[start : start + _FRAME_BYTES] for start in range(0, len(data), _FRAME_BYTES)]
+
+    def _raise_for(self, frames: dict[int, bytes]) -> None:
+        group = self.checks.group
+        headers = {rank: _Header(*_HEADER.unpack_from(frame)) for rank, frame in frames.items()}
+        require_same_call(group.group_name, [*frames], [*map(self._describe, headers.values())])
+        causes = {
+            rank: frames[rank][_HEADER.size :][: header.length].decode(errors="replace")
+            for rank, header in headers.items()
+            if header.failed
+        }
+        text = "; ".join(f"rank {rank}: {cause}" for rank, cause in causes.items())
+        error = PeerError(f"{self.checks.name} could not pickle the object of {text}", causes)
+        raise error from self._failure
+
+    def _describe(self, header: _Header) -> str:
+        ranks = self.checks.group.ranks
+        facts = [f"root {ranks[header.root]}"] if 0 <= header.root < len(ranks) else []
+        facts += [f"{header.objects} objects"] if header.objects >= 0 else []
+        return f"{header.op.rstrip(bytes(1)).decode(errors='replace')}({', '.join(facts)})"
+
+    def _empty(self, length: int) -> Tensor:
+        return torch.empty(length, dtype=torch.uint8, device=self.checks.group.device)
+
+    def _tensor(self, data: bytes) -> Tensor:
+        tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+        ctypes.memmove(tensor.data_ptr(), data, len(data))
+        return tensor.to(self.checks.group.device)
+
+
+def _unwatched() -> contextlib.AbstractContextManager[object]:
+    """The bytes are needed now, so no tracer may record their tensors, or make them fake."""
+    return suspend_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext()
+
+
+def _memory(tensor: Tensor) -> memoryview:
+    """A byte tensor's contents without a copy, and without NumPy, which torch does not require."""
+    tensor = tensor.cpu()
+    array = (ctypes.c_char * tensor.numel()).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array)

@@ -1,0 +1,86 @@
+"""The part of `Backend` that moves picklable objects."""
+
+from collections.abc import Sequence
+from pickle import loads
+from typing import Any, TypeVar
+
+import torch
+
+from .exchange import Exchange, dumps
+from .membership import Membership
+
+T = TypeVar("T")
+
+
+class ObjectCollectives(Membership):
+    def broadcast_object_list(
+        self,
+        object_list: list[Any],
+        src: int | None = None,
+        device: torch.device | None = None,
+        group_src: int | None = None,
+    ) -> None:
+        """Replaces the entries of `object_list` with the source's. `device` is not needed."""
+        exchange = Exchange(self._commbackend, "broadcast_object_list")
+        root = exchange.checks.peer("src", src, group_src, default=0)
+        count = len(exchange.checks.sequence(object_list, "object_list"))
+        exchange.open(object_list if self.rank == root else None, root, count)
+        payload = exchange.broadcast(root)
+        if self.rank != root:
+            object_list[:] = loads(payload)
+
+    def all_gather_object(self, object_list: list[Any], obj: Any) -> None:
+        """Fills `object_list` with every rank's `obj`."""
+        exchange = Exchange(self._commbackend, "all_gather_object")
+        exchange.checks.per_rank(object_list, "object_list")
+        exchange.open(obj)
+        object_list[:] = map(loads, exchange.all_gather())
+
+    def gather_object(
+        self,
+        obj: Any,
+        object_gather_list: list[Any] | None = None,
+        dst: int | None = None,
+        group_dst: int | None = None,
+    ) -> None:
+        """Fills the destination's `object_gather_list` with every rank's `obj`."""
+        exchange = Exchange(self._commbackend, "gather_object")
+        root = exchange.checks.peer("dst", dst, group_dst, default=0)
+        exchange.checks.root_list(object_gather_list, "object_gather_list", root)
+        exchange.open(obj, root)
+        payloads = exchange.gather(root)
+        if object_gather_list:
+            object_gather_list[:] = map(loads, payloads)
+
+    def scatter_object_list(
+        self,
+        scatter_object_output_list: list[Any],
+        scatter_object_input_list: Sequence[Any] | None = None,
+        src: int | None = None,
+        group_src: int | None = None,
+    ) -> None:
+        """Puts this rank's entry of the source's input list first in the output list."""
+        exchange = Exchange(self._commbackend, "scatter_object_list")
+        checks = exchange.checks
+        root = checks.peer("src", src, group_src, default=0)
+        if not checks.sequence(scatter_object_output_list, "scatter_object_output_list"):
+            raise ValueError(checks.problem("scatter_object_output_list needs room for one object"))
+        objects = scatter_object_input_list if self.rank == root else None
+        objects = checks.root_list(objects, "scatter_object_input_list", root)
+        payloads: list[bytes] = []
+
+        def lengths(objects: Sequence[Any]) -> bytes:
+            payloads.extend(map(dumps, objects))
+            return dumps([len(payload) for payload in payloads])
+
+        exchange.open(objects, root, serialize=lengths)
+        length = loads(exchange.broadcast(root))[self.rank]
+        incoming = [length * (peer == root) for peer in range(self.size)]
+        received = exchange.all_to_all(incoming, payloads or [b""] * self.size)
+        scatter_object_output_list[0] = loads(received[root])
+
+
+def from_each_rank(group: ObjectCollectives, value: T) -> list[T]:
+    values = [value] * group.size
+    group.all_gather_object(values, value)
+    return values

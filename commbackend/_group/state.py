@@ -1,0 +1,86 @@
+"""All that the framework keeps about a group, behind one name that no plugin would choose."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch.distributed import PrefixStore
+
+from .._ops.primitives import Primitives
+from .._runtime.dispatcher import Dispatcher
+from .._runtime.session import Session, current
+from .bootstrap import StoreBootstrap
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """Where a group comes from. The framework fills it in; a group built by hand is a world."""
+
+    ranks: tuple[int, ...]
+    local_rank: int
+    name: str = "world"
+    spec: str = "auto"  # what its subgroups are built from
+    backend: str = ""
+    parent: Any = None
+    inner: bool = False  # a part of another backend, which applies the switches and closes it
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the common options
+    #: What torch.distributed was given for an accelerator's backend, as options of that backend.
+    device_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class GroupState(Dispatcher):
+    #: Stands in for `destroy` on a world that torch.distributed may be using too.
+    on_destroy: Callable[[], None] | None = None
+
+    def __init__(self, group: Primitives, origin: Origin) -> None:
+        self.group, self.origin = group, origin
+        self.backend_name = origin.backend or type(group).__name__
+        self.subgroup_counts: collections.Counter[tuple[int, ...]] = collections.Counter()
+        self.monitored_barriers = 0
+        #: The backend for each device type, if the group only routes calls to them.
+        self.routes: Mapping[str, Primitives] = {}
+        store = PrefixStore("setup", group.store)
+        self.bootstrap = StoreBootstrap(store, group.rank, origin.ranks, origin.name, group.timeout)
+
+    def connect(self) -> None:
+        group, origin = self.group, self.origin
+        is_member = group.rank >= 0
+        if is_member:
+            try:
+                with self.bootstrap:
+                    group.do_connect()
+                    self.bootstrap.share("connected")
+            except BaseException:
+                group.do_close()
+                raise
+        session = state_of(origin.parent).session if origin.parent else current.session
+        engines = self.routes or dict.fromkeys((*group.device_types, group.device.type), group)
+        session = Session() if origin.inner else session
+        self.open(group, session, self.backend_name, engines, may_be_native=not origin.inner)
+        if is_member:
+            session.groups[group] = self.refresh
+
+    def end(self) -> None:
+        """What `destroy_process_group` does."""
+        (self.on_destroy or self.destroy)()
+
+    def destroy(self) -> None:
+        session = self.session
+        if session.world is self.group:
+            session.set_world(None)
+            for state in reversed(states_in(session)):
+                state.end()
+        try:
+            self.close()
+        finally:
+            session.groups.pop(self.group, None)
+
+
+def state_of(group: Any) -> GroupState:
+    return group._commbackend  # type: ignore[no-any-return]
+
+
+def states_in(session: Session) -> list[GroupState]:
+    """Oldest first."""
+    return [*map(state_of, list(session.groups))]

@@ -1,0 +1,200 @@
+"""The collectives that only move data, and the barrier."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .._base.dense import equal_parts, fill
+from .call import Action, Call, Op, Tensors, for_each_dtype
+from .checks import Checks
+from .primitives import Primitives, movable
+
+
+def _moved(primitive: Callable[[Primitives, Tensors, Tensors, Any], None]) -> Action:
+    """An exchange of tensors of one dtype, which go as bytes if the engine does not carry it."""
+
+    def exchange(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+        engine = call.engine
+        if not engine.can_move((inputs or outputs)[0].dtype):
+            outputs, inputs = ([movable(engine, t) for t in side] for side in (outputs, inputs))
+        primitive(engine, outputs, inputs, call.root)
+
+    return exchange
+
+
+def _check_broadcast(op: Op, check: Checks, tensor: Any, src: Any, group_src: Any) -> Call:
+    root, tensors = check.peer("src", src, group_src), [check.tensor(tensor, "tensor")]
+    return Call(op, check, [] if check.group.rank == root else tensors, tensors, root)
+
+
+def _check_gather(
+    op: Op, check: Checks, tensor: Any, listed: Any, dst: Any, group_dst: Any
+) -> Call:
+    root = check.peer("dst", dst, group_dst, default=0)
+    outputs = check.root_tensors(listed, "gather_list", root, check.tensor(tensor, "tensor"))
+    return Call(op, check, outputs, [tensor], root)
+
+
+def _check_scatter(
+    op: Op, check: Checks, tensor: Any, listed: Any, src: Any, group_src: Any
+) -> Call:
+    root = check.peer("src", src, group_src, default=0)
+    inputs = check.root_tensors(listed, "scatter_list", root, check.tensor(tensor, "tensor"))
+    return Call(op, check, [tensor], inputs, root)
+
+
+def _check_all_gather(op: Op, check: Checks, tensor_list: Any, tensor: Any) -> Call:
+    outputs = check.rank_tensors(tensor_list, "tensor_list", check.tensor(tensor, "tensor"))
+    return Call(op, check, outputs, [tensor])
+
+
+def _check_all_gather_single(op: Op, check: Checks, output: Any, input: Any) -> Call:
+    check.whole_of(output, "output_tensor", input, "input_tensor")
+    return Call(op, check, [output], [input])
+
+
+def _check_all_gather_pairs(op: Op, check: Checks, outputs: Any, inputs: Any) -> Call:
+    check.wholes_of(outputs, "output_tensor_lists", inputs, "input_tensor_list")
+    return Call(op, check, list(outputs), list(inputs))
+
+
+def _check_all_to_all(op: Op, check: Checks, outputs: Any, inputs: Any) -> Call:
+    inputs = check.tensors(check.per_rank(inputs, "input_tensor_list"), "input_tensor_list")
+    outputs = check.rank_tensors(outputs, "output_tensor_list", inputs[check.group.rank])
+    check.same_dtype(inputs)
+    return Call(op, check, outputs, inputs)
+
+
+def _check_all_to_all_single(
+    op: Op, check: Checks, output: Any, input: Any, output_sizes: Any, input_sizes: Any
+) -> Call:
+    if check.tensor(output, "output").dtype != check.tensor(input, "input").dtype:
+        check.same_dtype([output, input])
+    splits = check.all_to_all_splits(output, output_sizes, input, input_sizes)
+    call = Call(op, check, [output], [input])
+    call.splits = splits
+    return call
+
+
+_all_to_all = _moved(lambda e, outs, ins, _: e.do_all_to_all(outs, ins))
+_all_to_all_evenly = _moved(lambda e, outs, ins, _: e.do_all_to_all_single(outs[0], ins[0]))
+
+
+def _all_to_all_single(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    if call.splits:
+        _all_to_all(call, outputs[0].split(call.splits[0]), inputs[0].split(call.splits[1]))
+    else:
+        _all_to_all_evenly(call, outputs, inputs)
+
+
+def _barrier(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    engine = call.engine
+    if not call.holds_host or engine.async_mode == "thread":
+        return engine.do_barrier()
+    with engine.eager():
+        engine.do_barrier()
+    if engine.async_mode == "stream":
+        runtime = torch.get_device_module(engine.device)
+        passed = runtime.Event()
+        passed.record(runtime.current_stream(engine.device))
+        passed.synchronize()
+
+
+def _leave_input_in_each(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    for output in outputs:
+        fill(output, inputs[0])
+
+
+def _leave_input_in_each_part(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    for output, input in zip(outputs, inputs, strict=True):
+        _leave_input_in_each(call, equal_parts(output, call.engine.size), [input])
+
+
+def _leave_what_fits(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    for output, input in zip(outputs, inputs, strict=True):
+        fill(output, input)
+
+
+def _leave_own_entry(call: Call, outputs: Tensors, inputs: Tensors) -> None:
+    fill(outputs[0], inputs[call.engine.rank] if inputs else outputs[0][:0])
+
+
+# Only a coalescing block makes it.
+_BROADCAST_COALESCED = Op(
+    "broadcast_coalesced",
+    "broadcast",
+    _check_broadcast,
+    for_each_dtype(_moved(lambda e, _, ins, root: e.do_broadcast_coalesced(ins, root))),
+    coalesced=True,
+)
+BROADCAST = Op(
+    "broadcast",
+    "broadcast",
+    _check_broadcast,
+    _moved(lambda e, _, ins, root: e.do_broadcast(ins[0], root)),
+    fused=_BROADCAST_COALESCED,
+)
+GATHER = Op(
+    "gather",
+    "gather",
+    _check_gather,
+    _moved(lambda e, outs, ins, root: e.do_gather(outs, ins[0], root)),
+    _leave_input_in_each,
+)
+SCATTER = Op(
+    "scatter",
+    "scatter",
+    _check_scatter,
+    _moved(lambda e, outs, ins, root: e.do_scatter(outs[0], ins, root)),
+    _leave_own_entry,
+    sized_by="outputs",
+)
+ALL_GATHER = Op(
+    "all_gather",
+    "all_gather",
+    _check_all_gather,
+    _moved(lambda e, outs, ins, _: e.do_all_gather_list(outs, ins[0])),
+    _leave_input_in_each,
+    sized_by="outputs",
+    uneven=True,
+)
+ALL_GATHER_COALESCED = Op(
+    "all_gather_coalesced",
+    "all_gather",
+    _check_all_gather_pairs,
+    for_each_dtype(_moved(lambda e, outs, ins, _: e.do_all_gather_coalesced(outs, ins))),
+    _leave_input_in_each_part,
+    meets=True,
+    in_place=True,
+    coalesced=True,
+)
+ALL_GATHER_SINGLE = Op(
+    "all_gather_single",
+    "all_gather",
+    _check_all_gather_single,
+    _moved(lambda e, outs, ins, _: e.do_all_gather(outs[0], ins[0])),
+    _leave_input_in_each_part,
+    meets=True,
+    in_place=True,
+    fused=ALL_GATHER_COALESCED,
+)
+ALL_TO_ALL = Op(
+    "all_to_all",
+    "all_to_all",
+    _check_all_to_all,
+    _all_to_all,
+    _leave_what_fits,
+    sized_by=None,
+    uneven=True,
+)
+ALL_TO_ALL_SINGLE = Op(
+    "all_to_all_single",
+    "all_to_all",
+    _check_all_to_all_single,
+    _all_to_all_single,
+    _leave_what_fits,
+    sized_by=None,
+    uneven=True,
+)
+BARRIER = Op("barrier", "barrier", lambda op, check: Call(op, check, (), ()), _barrier, meets=True)

@@ -1,0 +1,1 @@
+"""How a group's calls run: the gate, their order, handles, blocks, switches and failures."""

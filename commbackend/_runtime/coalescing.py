@@ -1,0 +1,144 @@
+"""Coalescing blocks: queue a thread's calls on a group, and run them when the outermost ends."""
+
+import contextlib
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from .._base.dense import may_overlap
+from .._base.errors import CommError
+from .._base.torch_internals import uncompiled
+from .._ops.call import Call
+from .._ops.table import OPS
+from .._ops.transfers import PointToPoint
+from .executor import Executor
+from .fusion import Flush
+from .native import NativePath
+from .p2p import P2PEngine
+from .work import Deferred, Handle, finished
+
+_BLOCK = "the coalescing block"
+
+
+class Queue:
+    """One thread's calls on one group. The native path keeps them, until it declines one."""
+
+    def __init__(self, executor: Executor, p2p: P2PEngine, native: NativePath | None) -> None:
+        self._executor, self._p2p, self._native = executor, p2p, native
+        self._calls: list[Call] = []
+        self._handles: dict[Call, Deferred] = {}
+        #: The blocks that are open, outermost first, each with the calls that came before it.
+        self.open: list[tuple[Deferred, list[Call]]] = []
+        self._ended: list[Deferred] = []
+        if native:
+            native.open_block()
+
+    @property
+    def calls(self) -> list[Call]:
+        native, self._native = self._native, None
+        for name, (*arguments, _) in native.take_block() if native else ():
+            op = OPS[name]
+            self._calls.append(op.check(op, self._executor.checks[name], *arguments))
+        return self._calls
+
+    def add(self, call: Call, async_op: bool) -> Handle | None:
+        if isinstance(call, PointToPoint) and not async_op and call.root is None:
+            text = "inside a coalescing block the sender is not known yet; pass src, or use irecv"
+            raise ValueError(self._executor.checks[call.name].problem(text))
+        self.calls.append(call)
+        if async_op:
+            self._handles[call] = Deferred(call.name, call.result)
+        return self._handles.get(call)
+
+    def refuse_overtaking(self, call: Call) -> None:
+        """`call` is on another group, so it would run ahead of this queue."""
+        for queued in self.calls:
+            if may_overlap(queued.outputs, call.tensors) or may_overlap(
+                queued.tensors, call.outputs
+            ):
+                raise ValueError(
+                    f"{call.name} shares memory with a queued {queued.name} in the block "
+                    f"of group {self._executor.group.group_name!r}; call it after that block"
+                )
+
+    def drop_block(self) -> None:
+        block, earlier = self.open.pop()
+        dropped = self._since(earlier)
+        del self._calls[len(self._calls) - len(dropped) :]
+        handles = [self._handles.pop(call) for call in dropped if call in self._handles]
+        for handle in (*handles, block, *(() if self.open else self._ended)):
+            error = CommError(f"{handle.name} never ran: an exception ended its block")
+            handle.release(finished(handle.name, [], error))
+
+    def end_block(self, async_op: bool, natively: bool) -> None:
+        block, earlier = self.open.pop()
+        if natively and self._native:
+            try:
+                pending = self._native.run_block(async_op)
+            except CommError as error:
+                block.release(finished(_BLOCK, [], error))
+                self._executor.health.raise_known(error)
+            block.result = pending.result()
+            return block.release(self._executor.native_work(pending))
+        block.result += [tensor for call in self._since(earlier) for tensor in call.result]
+        self._ended.append(block)
+        if not self.open:
+            self.flush(async_op)
+            if not async_op:
+                block.wait()
+
+    def flush(self, async_op: bool) -> None:
+        flush = Flush(self._executor, self._p2p, self.calls, self._handles, self._ended)
+        waiting = [*self._handles.values(), *self._ended]
+        self._calls, self._handles, self._ended = [], {}, []
+        work = finished(_BLOCK, [])
+        try:
+            work = flush.start(async_op) or work
+        except Exception as error:
+            work = finished(_BLOCK, [], error)
+            raise
+        finally:
+            for handle in waiting:
+                handle.release(work)
+
+    def _since(self, earlier: list[Call]) -> list[Call]:
+        before = set(earlier)
+        return [call for call in self.calls if call not in before]
+
+
+class Block(contextlib.ContextDecorator):
+    """A group's `coalescing_manager`. It keeps no state, so one serves every thread and depth."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        p2p: P2PEngine,
+        queues: dict[Any, Queue],
+        is_native: Callable[[], bool],
+        async_ops: bool,
+    ) -> None:
+        self._executor, self._p2p, self._queues = executor, p2p, queues
+        self._is_native, self._async_ops = is_native, async_ops
+
+    @uncompiled
+    def __enter__(self) -> Handle:
+        executor, block = self._executor, Deferred(_BLOCK, [])
+        key = get_ident(), executor.group
+        if queue := self._queues.get(key):
+            queue.open.append((block, queue.calls[:]))
+        else:
+            native = executor.native if not self._queues and self._is_native() else None
+            self._queues[key] = queue = Queue(executor, self._p2p, native)
+            queue.open.append((block, []))
+        return block
+
+    @uncompiled
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        key = get_ident(), self._executor.group
+        queue = self._queues[key]
+        if len(queue.open) == 1:
+            del self._queues[key]
+        if kind is None:
+            queue.end_block(self._async_ops, self._is_native())
+        else:
+            queue.drop_block()

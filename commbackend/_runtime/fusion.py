@@ -1,0 +1,158 @@
+"""Runs a coalescing block's calls as few exchanges.
+
+shm's native path makes the same exchanges, since some ranks may take that and others this.
+"""
+
+import copy
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from .._base.arithmetic import ReduceOp
+from .._base.dense import extent, may_overlap
+from .._ops.call import Call
+from .._ops.reductions import ALL_REDUCE
+from .._ops.transfers import PointToPoint
+from .executor import Executor
+from .p2p import P2PEngine
+from .work import Deferred, Handle
+
+
+class Flush:
+    """Runs a queue's calls in order, joining the neighbours that give the same result joined."""
+
+    def __init__(
+        self,
+        executor: Executor,
+        p2p: P2PEngine,
+        calls: Sequence[Call],
+        handles: dict[Call, Deferred],
+        blocks: Sequence[Deferred],
+    ) -> None:
+        self._executor, self._p2p, self._calls = executor, p2p, calls
+        self._handles, self._blocks = handles, blocks
+        self._started: list[tuple[Call, Handle]] = []
+
+    def start(self, async_op: bool) -> Handle | None:
+        engines = {call.engine for call in self._calls}
+        schedulers = [self._executor.schedulers[engine] for engine in engines]
+        if len(schedulers) != 1:  # several devices have no common background to run in
+            for scheduler in schedulers:
+                scheduler.run(lambda: None)
+            self._run()
+        elif async_op:
+            uses = [tensor for call in self._calls for tensor in call.tensors]
+            job = schedulers[0].submit(self._run, "the coalescing block", [], uses)
+            if transfers := [call for call in self._calls if isinstance(call, PointToPoint)]:
+                postponed = self._p2p.postponed
+                postponed[job] = transfers
+                job.when_done(lambda error: postponed.__delitem__(job))
+            return job
+        else:
+            schedulers[0].run(self._run)
+        return None
+
+    def _run(self) -> None:
+        # Ranks share the collectives but not the transfers between them, so the collectives alone
+        # decide the runs, and a transfer cuts the run that it falls into.
+        before: dict[Call, list[PointToPoint]] = {}
+        transfers: list[PointToPoint] = []
+        for call in self._calls:
+            if isinstance(call, PointToPoint):
+                transfers.append(call)
+            else:
+                before[call], transfers = transfers, []
+        for _, members in itertools.groupby(before, lambda call: call.fusion_key() or call):
+            run = list(members)
+            self._transfer(before[run[0]])
+            cuts = self._agree_on_cuts(run, [bool(before[call]) for call in run])
+            for start, end in itertools.pairwise([0, *cuts, len(run)]):
+                if start:
+                    self._transfer(before[run[start]])
+                self._await_transfers(run[start:end])
+                self._executor.execute(_fuse(run[start:end]))
+        self._transfer(transfers)
+
+    def _agree_on_cuts(self, run: Sequence[Call], after_transfer: Sequence[bool]) -> list[int]:
+        """Where a call must wait for an earlier one, on any rank: overlaps can differ by rank."""
+        if len(run) == 1:
+            return []
+        cut, start = [False] * len(run), 0
+        for index, depends_on in enumerate(_latest_conflicts(run)):
+            if index and (after_transfer[index] or depends_on >= start):
+                cut[index], start = True, index
+        engine = run[0].engine
+        if engine.async_mode == "thread":  # elsewhere, reading the answer would stall the device
+            marks = torch.tensor(cut, dtype=torch.uint8, device=engine.device)
+            checks = self._executor.checks["coalescing"]
+            agreement = ALL_REDUCE.check(ALL_REDUCE, checks, marks, ReduceOp.MAX)
+            agreement.internal = True
+            self._executor.execute(agreement)
+            cut = marks.tolist()
+        return [index for index, mark in enumerate(cut) if mark]
+
+    def _transfer(self, calls: Sequence[PointToPoint]) -> None:
+        """Starts neighbouring transfers as batches, and waits for the blocking ones."""
+        start = 0
+        for index, depends_on in enumerate([*_latest_conflicts(calls), len(calls)]):
+            if depends_on >= start and index > start:
+                self._start_batch(calls[start:index])
+                start = index
+
+    def _start_batch(self, calls: Sequence[PointToPoint]) -> None:
+        self._await_transfers(calls)
+        started = list(zip(calls, self._p2p.start(calls), strict=True))
+        for call, work in started:
+            if call in self._handles:
+                self._started.append((call, work))
+                for handle in (self._handles[call], *self._blocks):
+                    handle.stages.append(work)
+        for call, work in started:
+            if call not in self._handles:
+                work.wait()
+
+    def _await_transfers(self, calls: Sequence[Call]) -> None:
+        """Finishes the block's earlier transfers whose memory these calls need."""
+        for transfer, work in self._started:
+            for call in calls:
+                needed = call.outputs if transfer.inputs else call.tensors
+                if may_overlap(transfer.tensors, needed):
+                    work.wait()
+
+
+def _latest_conflicts(calls: Sequence[Call]) -> list[int]:
+    """For each call, the last earlier one that writes what it uses or uses its output, or -1."""
+    accesses = sorted(
+        (*extent(tensor), index, tensors is call.outputs)
+        for index, call in enumerate(calls)
+        for tensors in (
+            (call.outputs,) if call.outputs is call.inputs else (call.outputs, call.inputs)
+        )
+        for tensor in tensors
+        if tensor.numel()
+    )
+    latest = [-1] * len(calls)
+    open_accesses: list[tuple[int, int, bool]] = []
+    for start, end, index, writes in accesses:
+        open_accesses = [access for access in open_accesses if access[0] > start]
+        for _, other, other_writes in open_accesses:
+            if other != index and (writes or other_writes):
+                later = max(index, other)
+                latest[later] = max(latest[later], min(index, other))
+        open_accesses.append((end, index, writes))
+    return latest
+
+
+def _fuse(calls: Sequence[Call]) -> Call:
+    first = calls[0]
+    if len(calls) == 1:
+        return first
+    fused = copy.copy(first)
+    fused.op = first.op.fused or first.op
+    fused.name = fused.op.name
+    fused.inputs = [tensor for call in calls for tensor in call.inputs]
+    in_place = first.outputs is first.inputs
+    fused.outputs = fused.inputs if in_place else [t for call in calls for t in call.outputs]
+    fused.tensors = fused.inputs if in_place else [*fused.outputs, *fused.inputs]
+    return fused

@@ -1,0 +1,79 @@
+"""The gate, which every call passes: for each op, the function that takes its raw arguments.
+
+That is the backend's own entry while the framework has nothing to add, and else the general path.
+The choice is made when something changes (a switch, an observer, queued work, a failure), so a call
+pays nothing for it. An entry that does not take a call passes it on to the general path.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Mapping, Sized
+from typing import TYPE_CHECKING, Any
+
+from .._ops.table import OPS
+from .._ops.transport import NO_SHORTCUTS, Shortcuts
+from .capture import is_capturing
+from .native import Entry, NativePath
+
+#: The native path's one entry that is not an op's. It returns None if it does not take a frame.
+ALL_GATHER_BYTES = "all_gather_bytes"
+#: The ops that have a shortcut, each with how many of its arguments that takes.
+_SHORTCUTS = {field.name: 2 for field in dataclasses.fields(Shortcuts)} | {
+    "reduce_scatter_single": 3
+}
+
+
+class Gate:
+    """An attribute for each op, which takes the arguments of its check, and then `async_op`."""
+
+    all_gather_bytes: Callable[[bytes], list[bytes] | None]
+
+    def __init__(self, entries: Mapping[str, Entry]) -> None:
+        vars(self).update(entries)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, op: str) -> Entry: ...
+
+
+class Gates:
+    """The gates of one group."""
+
+    def __init__(self, general: Mapping[str, Entry], native: NativePath | None) -> None:
+        self._general = {**general, ALL_GATHER_BYTES: lambda frame: None}
+        self.general = Gate(self._general)
+        if native:
+            self._native_entry = functools.cache(
+                lambda name, off: native.entry(name, self._general[name], off)
+            )
+
+    def to_native(self, off: Collection[str], skips: Collection[str]) -> Gate:
+        """Of the families that are `off`, the native path may skip calls of those in `skips`."""
+        entries = {ALL_GATHER_BYTES: self._native_entry(ALL_GATHER_BYTES, False)}
+        for name, op in OPS.items():
+            if op.family not in off or op.family in skips:
+                entries[name] = self._native_entry(name, op.family in off)
+        return Gate(self._general | {name: entry for name, entry in entries.items() if entry})
+
+    def to_shortcuts(self, shortcuts: Shortcuts, off: Collection[str], blocks: Sized) -> Gate:
+        entries = {
+            name: _behind(shortcut, count, self._general[name], blocks)
+            for name, count in _SHORTCUTS.items()
+            if OPS[name].family not in off
+            and (shortcut := getattr(shortcuts, name)) is not getattr(NO_SHORTCUTS, name)
+        }
+        return Gate(self._general | entries) if entries else self.general
+
+
+def _behind(shortcut: Callable[..., bool], count: int, general: Entry, blocks: Sized) -> Entry:
+    """A shortcut knows only the plain, blocking form, in which the other arguments are None."""
+
+    def entry(*arguments: Any) -> Any:
+        for argument in arguments[count:-1]:
+            if argument is not None:
+                return general(*arguments)
+        if arguments[-1] or blocks or is_capturing() or not shortcut(*arguments[:count]):
+            return general(*arguments)
+        return None
+
+    return entry

@@ -1,0 +1,104 @@
+"""Whether a group has failed. The first cause stays, and every later call raises it at once."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import NoReturn, TypeVar
+
+from .._base.errors import CommError, MismatchError, PeerError, UnsupportedError
+from .._ops.call import Call
+from .._ops.primitives import Primitives
+from .failure_detector import FailureDetector
+
+T = TypeVar("T")
+
+
+class Health:
+    def __init__(
+        self, group: Primitives, on_failure: Callable[[], None], explain: Callable[[], str]
+    ) -> None:
+        """`explain` gives the lines that observers add to the group's error."""
+        self.failure: CommError | None = None
+        self.closed = False
+        #: How many collectives the general path has begun, which a roll call compares.
+        self.collectives = 0
+        self.detector = FailureDetector(group.store, group.rank, group.ranks, group.group_name)
+        self._group, self._on_failure, self._explain = group, on_failure, explain
+        self._explained: CommError | None = None
+        self._lock = threading.RLock()
+
+    def raise_if_failed(self) -> None:
+        if self.failure:
+            raise self._cause()
+
+    def has_failed_anywhere(self) -> bool:
+        return bool(self.failure or self.detector.first_cause())
+
+    def guard(self, call: Call, action: Callable[[], T], even_if_failed: bool = False) -> T:
+        if not even_if_failed:
+            self.raise_if_failed()
+        try:
+            return action()
+        except BaseException as error:
+            self.raise_for(call, error)
+
+    def raise_for(self, call: Call, error: BaseException) -> NoReturn:
+        """Fails the group for what a call has raised, and raises what its caller should see."""
+        if isinstance(error, UnsupportedError):
+            raise error
+        if isinstance(error, CommError):
+            self.raise_known(error)
+        if isinstance(error, TimeoutError | ConnectionError):
+            self.fail(self.failure or self._investigate(call, error))
+            raise self._cause() from error
+        self.abort_local(f"left {call.describe()} on {error!r}")
+        raise error
+
+    def raise_known(self, error: CommError) -> NoReturn:
+        """The same, for an error in which the transport has said who is at fault."""
+        # Only one end may have seen a mismatch. A death is not announced: that takes time.
+        if not self.failure:
+            fail = self.fail_all if isinstance(error, MismatchError) else self.fail
+            fail(self.detector.with_switches(error))
+        raise self._cause() from error.__cause__
+
+    def abort_local(self, deed: str) -> None:
+        """Fails the group on every rank, for something that this rank did."""
+        me, name = self._group.ranks[self._group.rank], self._group.group_name
+        self.fail_all(PeerError(f"rank {me} {deed}, which ends group {name!r}", [me]))
+
+    def fail_all(self, cause: CommError) -> None:
+        """Fails the group on every rank, for a cause that the transport knows nothing of."""
+        if not self.failure:
+            self.fail(self.detector.announce(cause))
+
+    def fail(self, cause: CommError) -> None:
+        if self.refuse_calls(cause):
+            self._group.do_abort(cause)
+
+    def refuse_calls(self, cause: CommError) -> bool:
+        """Fails this rank's later calls alone. False if they fail already."""
+        with self._lock:
+            if self.failure:
+                return False
+            self.failure = cause
+        self._on_failure()
+        return True
+
+    def reset_after_fork(self, cause: CommError) -> None:
+        self._lock = threading.RLock()
+        self.failure, self._explained, self.closed = cause, cause, True
+
+    def _cause(self) -> CommError:
+        assert self.failure
+        if not self._explained:  # only now: it can take a while, and the peers had to be told first
+            cause, more = self.failure, "" if self.closed else self._explain()
+            self._explained = type(cause)(f"{cause}{more}", cause.ranks) if more else cause
+        return copy.copy(self._explained)
+
+    def _investigate(self, call: Call, error: OSError) -> CommError:
+        # Breaking this rank's links brings the ranks that wait for it to the roll call.
+        self._group.do_abort(PeerError(f"{call.describe()} failed: {error}"))
+        peer = call.root if call.family == "p2p" else None
+        cause = self.detector.roll_call(self.collectives, call.describe(), peer, error)
+        return self.detector.with_switches(cause)

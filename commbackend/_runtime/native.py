@@ -1,0 +1,105 @@
+"""A backend's native path: entries that check and run a call without the framework.
+
+This contract is private, between the framework and shm. Other plugins have `Shortcuts`.
+"""
+
+from collections.abc import Callable, Sized
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from .._base.errors import CommError
+from .._base.torch_internals import uncompiled
+from .._base.values import Timeout
+from .._ops.primitives import Primitives
+from .health import Health
+from .schedulers import Scheduler
+from .work import Callback, Handle, HostWork
+
+Entry = Callable[..., Any]
+
+
+class Pending(Protocol):
+    """An async call that a native entry has started."""
+
+    name: str
+    source: int | None
+
+    def result(self) -> list[Tensor]: ...
+    def wait(self, seconds: float | None, /) -> bool: ...
+    def done(self) -> bool: ...
+
+
+class NativePath(Protocol):
+    def attach(self, blocks: Sized, handle: Callable[[Pending], Handle], /) -> None:
+        """While `blocks` holds any but its own, its entries take no call."""
+
+    def entry(self, op: str, general: Entry, off: bool, /) -> Entry | None:
+        """Takes the op's raw arguments, and passes what it does not take on to `general`."""
+
+    def drain(self) -> None:
+        """Finishes its async collectives."""
+
+    def settle(self, start: int, end: int, writes: bool, /) -> None:
+        """Finishes those that conflict with a transfer of this memory."""
+
+    def open_block(self) -> None:
+        """Queues this thread's blocking collectives, until one of the next two is called."""
+
+    def take_block(self) -> list[tuple[str, tuple[Any, ...]]]: ...
+    def run_block(self, async_op: bool, /) -> Pending: ...
+    def wait_for_sends(self, seconds: float, /) -> None: ...
+
+
+def native_path_of(engine: Primitives) -> NativePath | None:
+    """It is not inherited, since it would bypass a subclass's overrides."""
+    make = vars(type(engine)).get("native_path")
+    return make(engine) if make else None
+
+
+class NativeWork(Handle):
+    _follower: Handle | None = None  # what waits for it on behalf of callbacks
+
+    def __init__(self, health: Health, scheduler: Scheduler, pending: Pending) -> None:
+        self._health, self._scheduler, self._pending = health, scheduler, pending
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self._pending.name
+
+    @property
+    def result(self) -> list[Tensor]:  # type: ignore[override]
+        return self._pending.result()
+
+    def is_completed(self) -> bool:
+        return self._pending.done()
+
+    def source_rank(self) -> int | None:
+        return self._pending.source
+
+    @uncompiled
+    def wait(self, timeout: Timeout | None = None) -> bool:
+        return super().wait(timeout) if timeout else self.wait_for(None)
+
+    def wait_for(self, seconds: float | None) -> bool:
+        try:
+            return self._pending.wait(seconds)
+        except CommError as error:
+            self._health.raise_known(error)
+
+    def chain_ahead(self) -> None:
+        self._follow().chain_ahead()
+
+    def when_done(self, callback: Callback) -> None:
+        self._follow().when_done(callback)
+
+    def _follow(self) -> Handle:
+        if self._follower is None:
+            self._follower = follower = HostWork(self.name, [])
+            if self._pending.done():
+                follower.run(self.wait)
+            elif self.name in ("isend", "irecv"):  # it must hold up no collective
+                follower.run_in_background(self.wait)
+            else:
+                self._follower = self._scheduler.submit(self.wait, self.name, [], [])
+        return self._follower

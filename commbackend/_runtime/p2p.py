@@ -1,0 +1,173 @@
+"""Starts a group's sends and receives, and holds each one, and so its tensor, until it ends.
+
+They stand outside the order of collectives, so that none blocks another.
+"""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+from .._base.errors import CommError
+from .._base.store import poll
+from .._ops.transfers import PointToPoint, pair_with_self
+from .._ops.transport import Transfer
+from .executor import Executor
+from .work import Callback, Handle, HostWork, finished
+
+# How long a closing group waits for sends that nobody waited for.
+_SEND_GRACE_SECONDS = 10.0
+
+
+class _LocalCopy(Transfer):
+    """A transfer from a rank to itself, which is done as it starts."""
+
+    def wait(self) -> None:
+        return None
+
+    def poll(self) -> bool:
+        return True
+
+
+class _TransferWork(HostWork):
+    """Ended by the first thread that waits for it, or by one of its own where none can."""
+
+    def __init__(
+        self, call: PointToPoint, transfer: Transfer, finish: Callable[["_TransferWork"], None]
+    ) -> None:
+        super().__init__(call.name, call.result)
+        self.call, self.transfer, self.sender = call, transfer, call.root
+        self._finish = finish
+        self._claim = threading.Lock()
+
+    def is_completed(self) -> bool:
+        if not self.ended and not self._claim.locked():
+            ready = self.transfer.poll()
+            if ready:
+                self._end_here()
+            elif ready is None and (thread := self._end_in_background()):
+                thread.join(0.005)  # long enough to learn that the data has arrived already
+        return self.ended
+
+    def source_rank(self) -> int | None:
+        if self.call.is_send or self.sender is None:
+            return None
+        return self.call.engine.ranks[self.sender]
+
+    def wait_for(self, seconds: float | None) -> bool:
+        if seconds is None:
+            self._end_here()
+        elif not self._claim.locked() and self.transfer.poll() is not None:
+            # The transport's own wait would fail the group once the group's timeout has passed.
+            return poll(self.is_completed, seconds) and super().wait_for(None)
+        else:
+            self._end_in_background()
+        return super().wait_for(seconds)
+
+    def when_done(self, callback: Callback) -> None:
+        super().when_done(callback)
+        if self.call.engine.async_mode == "thread":
+            self._end_in_background()
+        else:
+            self._end_here()
+
+    def _end_here(self) -> None:
+        if self._claim.acquire(blocking=False):
+            self.run(lambda: self._finish(self))
+
+    def _end_in_background(self) -> threading.Thread | None:
+        claimed = self._claim.acquire(blocking=False)
+        return self.run_in_background(lambda: self._finish(self)) if claimed else None
+
+
+class P2PEngine:
+    def __init__(self, executor: Executor) -> None:
+        self._executor, self._health = executor, executor.health
+        #: The transfers of async coalescing blocks, with the job that will start them.
+        self.postponed: dict[Handle, Sequence[PointToPoint]] = {}
+        self._pending: set[_TransferWork] = set()
+        self._prune_at = 64
+
+    def start_in_order(self, calls: Sequence[PointToPoint]) -> list[Handle]:
+        """`start`, behind the earlier calls that these must not overtake."""
+        for job, earlier in list(self.postponed.items()):
+            if any(call.may_overtake(other) for call in calls for other in earlier):
+                job.wait()
+        for call in calls:
+            self._executor.settle(call)
+        return self.start(calls)
+
+    def start(self, calls: Sequence[PointToPoint]) -> list[Handle]:
+        watched = {call: watch for call in calls if (watch := call.watch)}
+        try:
+            for call, watch in watched.items():
+                self._health.guard(call, functools.partial(watch.begin, call))
+            works = self._start_or_skip(calls)
+        except BaseException as error:
+            for watch in watched.values():
+                watch.end(error)
+            raise
+        for call, watch in watched.items():
+            if call.off:
+                watch.end(None)
+        return works
+
+    def wait_for_sends(self) -> None:
+        grace = min(self._executor.group.timeout, _SEND_GRACE_SECONDS)
+        deadline, native = time.monotonic() + grace, self._executor.native
+        with contextlib.suppress(CommError):  # the receiver raises, and names this rank
+            if native and not self._health.failure:
+                native.wait_for_sends(grace)
+            for work in list(self._pending):
+                if work.call.is_send and not self._health.failure:
+                    work.wait(max(deadline - time.monotonic(), 1e-3))
+
+    def forget(self) -> None:
+        """Once the transport has been closed."""
+        self._pending.clear()
+
+    def _start_or_skip(self, calls: Sequence[PointToPoint]) -> list[Handle]:
+        works: dict[PointToPoint, Handle] = {}
+        for call in calls:
+            if call.off:
+                call.run()
+                works[call] = finished(call.name, call.result)
+        if live := [call for call in calls if not call.off]:
+            transfers = self._health.guard(live[0], lambda: self._post(live))
+            for call in live:
+                works[call] = work = _TransferWork(call, transfers[call], self._finish)
+                self._pending.add(work)
+        if len(self._pending) > self._prune_at:
+            self._prune()
+        return [works[call] for call in calls]
+
+    def _post(self, calls: Sequence[PointToPoint]) -> dict[PointToPoint, Transfer]:
+        transfers: dict[PointToPoint, Transfer] = {}
+        for receive, send in pair_with_self(self._executor.checks[calls[0].name], calls):
+            receive.message().tensor.data.copy_(send.message().tensor)
+            transfers[receive] = transfers[send] = _LocalCopy()
+        for engine in dict.fromkeys(call.engine for call in calls if call not in transfers):
+            batch = [call for call in calls if call.engine is engine and call not in transfers]
+            started = engine.do_batch([call.message() for call in batch])
+            transfers.update(zip(batch, started, strict=True))
+        return transfers
+
+    def _finish(self, work: _TransferWork) -> None:
+        def finish() -> None:
+            sender = work.transfer.wait()
+            work.sender = sender if work.sender is None else work.sender
+            work.call.finish()
+
+        # One that ended before the group failed is still good.
+        ended = not self._health.closed and work.transfer.poll() is True
+        with work.call.watch or contextlib.nullcontext():
+            self._health.guard(work.call, finish, even_if_failed=ended)
+        self._pending.discard(work)
+
+    def _prune(self) -> None:
+        """Lets go of the transfers that ended without anybody waiting, and so of their tensors."""
+        for work in list(self._pending):
+            if work.transfer.poll():
+                work.is_completed()
+        self._prune_at = max(64, 2 * len(self._pending))

@@ -1,0 +1,1 @@
+"""From a config string and a launcher to a connected group."""

@@ -1,0 +1,199 @@
+"""Builds the group that a config string asks for, with every rank reaching the same choice."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch.distributed import PrefixStore, Store
+
+from .._base.errors import BackendUnavailableError, ConfigError, name_ranks
+from .._base.values import parse_bool, parse_duration
+from .._debug.comparison import DebugChecks
+from .._group.backend import Backend
+from .._group.bootstrap import StoreBootstrap
+from .._group.state import Origin, state_of
+from .._runtime.session import current
+from . import environment
+from .config import AUTO, Choice, parse_spec
+from .registry import backend_class, backend_names, unavailable_reason
+from .router import DeviceRouter
+
+logger = logging.getLogger("commbackend")
+
+#: Options that the framework handles, on every backend.
+COMMON_OPTIONS: Mapping[str, Callable[[str], Any]] = {
+    "timeout": parse_duration,
+    **dict.fromkeys(environment.DEBUG_OPTIONS, parse_bool),
+}
+#: What records a job in the file that COMMBACKEND_TRACE names. The recorder adds itself.
+tracers: list[Callable[[Backend, Path], None]] = []
+
+
+def check_spec(spec: str) -> dict[str, Any]:
+    """Raises for whatever is wrong with `spec` before any peer is met; gives its settings."""
+    settings: dict[str, Any] = {}
+    for choice in parse_spec(spec):
+        if choice.name == AUTO:
+            settings |= choice.parse_options(COMMON_OPTIONS)
+            continue
+        cls = backend_class(choice.name)
+        options = choice.parse_options({**cls.option_parsers, **COMMON_OPTIONS})
+        settings |= {key: options[key] for key in options.keys() & COMMON_OPTIONS.keys()}
+        if choice.device not in (None, *cls.device_types):
+            types = " and ".join(cls.device_types)
+            raise ConfigError(f"{choice.name} takes {types} tensors, so not {choice.device!r}")
+    return settings
+
+
+def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) -> Backend:
+    """Every member calls this together, with a store that no other group uses."""
+    is_root = not origin.inner and origin.parent is None
+    inherited = {**(environment.debug_settings() if is_root else {}), **origin.settings}
+    origin = dataclasses.replace(origin, spec=spec, settings=inherited | check_spec(spec))
+    with StoreBootstrap(
+        choosing_store(store), rank, origin.ranks, origin.name, timeout
+    ) as bootstrap:
+        if is_root:
+            environment.apply_switches(current.session)
+        trace = environment.trace_path(check=origin.ranks[rank] == 0) if is_root else None
+        group = _Selection(bootstrap, store, origin).build()
+    if trace:
+        for tracer in tracers:
+            tracer(group, trace)
+    if debugging := _debugging(origin):
+        checks = DebugChecks(debugging["debug_sites"], debugging["debug_finite"])
+        state_of(group).own_observers.append(checks)
+        state_of(group).refresh()
+    return group
+
+
+def _debugging(origin: Origin) -> dict[str, bool]:
+    """The debug options, or none if debug mode is off. An inner group's owner does the checks."""
+    options = {
+        key: origin.settings.get(key, default) for key, default in environment.DEBUG_OPTIONS.items()
+    }
+    on = origin.settings.get("debug", options["debug_finite"]) and not origin.inner
+    return options | {"debug": True} if on else {}
+
+
+def choosing_store(store: Store) -> Store:
+    return PrefixStore("choose", store)
+
+
+class _Selection:
+    def __init__(self, bootstrap: StoreBootstrap, store: Store, origin: Origin) -> None:
+        self._bootstrap, self._store, self._origin = bootstrap, store, origin
+        self._choices = parse_spec(origin.spec)
+        self._obstacles = self._agree()
+
+    def build(self) -> Backend:
+        choices = self._choices
+        unasked = choices[0].device is None and choices[0].name == AUTO
+        if unasked:
+            usable = [name for name in _automatic() if self._obstacles.get(name, "") is None]
+            devices = {"cpu"}.union(*(backend_class(name).device_types for name in usable))
+            choices = [dataclasses.replace(choices[0], device=device) for device in sorted(devices)]
+        if len(choices) == 1:
+            return self._connect(choices[0], self._origin)
+        inner = dataclasses.replace(self._origin, inner=True)
+        engines = {}
+        with contextlib.ExitStack() as undo:
+            for choice in sorted(
+                choices, key=lambda choice: (choice.device != "cpu", choice.device)
+            ):
+                try:
+                    engines[choice.device] = engine = self._connect(choice, inner)
+                except BackendUnavailableError as error:
+                    # More ranks than GPUs, say, must not stop a job that may only use the CPU.
+                    if not unasked or choice.device == "cpu":
+                        raise
+                    logger.warning("auto leaves out %s: %s", choice.device, error)
+                    continue
+                undo.callback(engine.destroy_process_group)
+            name = ",".join(
+                f"{device}:{engine.get_backend()}" for device, engine in engines.items()
+            )
+            router = self._construct(
+                DeviceRouter, "router", {"engines": engines}, self._origin, name
+            )
+            undo.pop_all()
+        return router
+
+    def _agree(self) -> dict[str, str | None]:
+        """For each candidate, what stands in its way on any rank."""
+        named = [choice.name for choice in self._choices if choice.name != AUTO]
+        candidates = named if len(named) == len(self._choices) else [*named, *_automatic()]
+        asked = ",".join(
+            sorted(f"{c.device}:{c.name}" if c.device else c.name for c in self._choices)
+        )
+        origin = self._origin
+        debugging = [f"{key}={value}".lower() for key, value in _debugging(origin).items()]
+        request = " ".join([asked, *debugging, f"for {len(origin.ranks)} ranks"])
+        answers = self._bootstrap.share([request, {n: unavailable_reason(n) for n in candidates}])
+        members = dict(zip(origin.ranks, answers, strict=True))
+        if any(answer[0] != request for answer in answers):
+            lines = "".join(f"\n  rank {rank}: {answer[0]}" for rank, answer in members.items())
+            raise ConfigError(f"the ranks of group {origin.name!r} ask for different things{lines}")
+        obstacles: dict[str, str | None] = {}
+        for name in candidates:
+            reasons = {
+                rank: answer[1].get(name, "not installed") for rank, answer in members.items()
+            }
+            unable = [rank for rank, reason in reasons.items() if reason is not None]
+            obstacles[name] = f"on {name_ranks(unable)}: {reasons[unable[0]]}" if unable else None
+        return obstacles
+
+    def _connect(self, choice: Choice, origin: Origin) -> Backend:
+        if choice.name != AUTO:
+            return self._connect_named(choice, origin)
+        passed_over = []
+        for name in _automatic():
+            if choice.device in backend_class(name).device_types:
+                try:
+                    backend = self._connect_named(Choice(choice.device, name, {}), origin)
+                except BackendUnavailableError as error:
+                    passed_over.append(str(error))
+                    continue
+                why = "; ".join(passed_over) or "it has the highest priority"
+                logger.info(
+                    "auto chose %s for %s in group %r: %s", name, choice.device, origin.name, why
+                )
+                return backend
+        causes = "".join(f"\n  {cause}" for cause in passed_over)
+        raise BackendUnavailableError(f"no installed backend can serve {choice.device}{causes}")
+
+    def _connect_named(self, choice: Choice, origin: Origin) -> Backend:
+        if obstacle := self._obstacles[choice.name]:
+            raise BackendUnavailableError(f"{choice.name} is unavailable {obstacle}")
+        cls = backend_class(choice.name)
+        options = choice.parse_options({**cls.option_parsers, **COMMON_OPTIONS})
+        own = {key: value for key, value in options.items() if key not in COMMON_OPTIONS}
+        own |= origin.device_options if cls.async_mode == "stream" else {}
+        prefix = f"{choice.device if len(self._choices) > 1 else ''}:{choice.name}"
+        return self._construct(cls, prefix, own, origin, choice.name)
+
+    def _construct(
+        self, cls: type[Backend], prefix: str, options: Mapping[str, Any], origin: Origin, name: str
+    ) -> Backend:
+        store, bootstrap = PrefixStore(prefix, self._store), self._bootstrap
+        origin = dataclasses.replace(origin, backend=name)
+        return cls(
+            store, bootstrap.rank, len(origin.ranks), bootstrap.timeout, options, _origin=origin
+        )
+
+
+def _automatic() -> list[str]:
+    """The backends that `auto` considers, best first. A plugin that fails to load is not one."""
+    priorities = {}
+    for name in backend_names():
+        try:
+            priority = backend_class(name).priority
+        except BackendUnavailableError as error:
+            logger.warning("%s", error)
+            continue
+        if priority is not None:
+            priorities[name] = priority
+    return sorted(priorities, key=lambda name: (-priorities[name], name))
