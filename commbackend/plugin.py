@@ -1,12 +1,16 @@
 """What a backend's author needs beside `Backend`, `ReduceOp` and the errors."""
 
 from ._base.agreement import CallTally, require_same_call
+from ._base.arithmetic import reduce_locally
 from ._base.values import one_of, parse_bool, parse_count, parse_duration, parse_size
+from ._ops.matching import Envelope, Matcher
 from ._ops.transport import COLLECTIVE_TAG, Message, Rendezvous, Shortcuts, Transfer
 
 __all__ = [
     "COLLECTIVE_TAG",
     "CallTally",
+    "Envelope",
+    "Matcher",
     "Message",
     "Rendezvous",
     "Shortcuts",
@@ -16,5 +20,6 @@ __all__ = [
     "parse_count",
     "parse_duration",
     "parse_size",
+    "reduce_locally",
     "require_same_call",
 ]

@@ -9,14 +9,13 @@ a size: Gloo aborts the process on a message that is too long. Small payloads ri
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from commbackend import Backend, CommError, CommTimeoutError, PeerError, ReduceOp
-from commbackend.plugin import COLLECTIVE_TAG, CallTally, Message, Transfer
+from commbackend.plugin import COLLECTIVE_TAG, CallTally, Message, Transfer, reduce_locally
 from commbackend_shm import ShmBackend, find_hosts
 
 from ._hosts import Hosts
@@ -28,11 +27,6 @@ _PIECE_BYTES = 32 << 20
 _HEADER_BYTES = 16
 _INLINE_BYTES = 1024
 
-_COMBINE: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
-    ReduceOp.SUM: torch.add,
-    ReduceOp.MIN: torch.minimum,
-    ReduceOp.MAX: torch.maximum,
-}
 _LEADER = 0
 
 
@@ -41,6 +35,7 @@ class HybridBackend(Backend):
 
     priority = 50
     option_parsers = {"inter": str}  # noqa: RUF012
+    compares_calls = True
 
     _local: Backend  # this host's ranks
     _network: Backend  # every rank, for messages from one to another
@@ -84,6 +79,9 @@ class HybridBackend(Backend):
             engine.timeout = seconds
             engine.do_set_timeout(seconds)
 
+    def do_announce(self, call: tuple[object, ...]) -> None:
+        self._tally.announced = call
+
     def do_skip(self) -> None:
         self._tally.skip()
 
@@ -124,7 +122,7 @@ class HybridBackend(Backend):
     def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         call = ("all_reduce", op.name, tensor.dtype, tensor.numel())
         with self._failing_together():
-            if 0 < tensor.nbytes <= _INLINE_BYTES and op in _COMBINE:
+            if 0 < tensor.nbytes <= _INLINE_BYTES:
                 self._all_reduce_inline(call, tensor, op)
                 return
             self._handshake(call)
@@ -230,9 +228,7 @@ class HybridBackend(Backend):
         if hosts.leads:
             self._leaders.do_all_gather(frames.view(-1), frames[hosts.own])
         self._local.do_broadcast(frames.view(-1), _LEADER)
-        if not tally.agrees(int(headers.sum()), self.size):
-            # Every rank is here, so the roll call will show what each one passed.
-            raise ConnectionError("the ranks' calls or split sizes do not match")
+        tally.check(int(headers.sum()), self.size)
         return payloads
 
     def _all_reduce_inline(self, call: object, tensor: Tensor, op: ReduceOp) -> None:
@@ -241,8 +237,7 @@ class HybridBackend(Backend):
             self._local.do_reduce(own, op, _LEADER)
 
         partials = self._handshake(call, load)[:, : tensor.nbytes].view(tensor.dtype)
-        # In one fixed order, so that every rank gets the same bits.
-        tensor.copy_(functools.reduce(_COMBINE[op], partials.unbind()))
+        tensor.copy_(reduce_locally(partials.unbind(), op))
 
     def _all_reduce_piece(self, piece: Tensor, op: ReduceOp) -> None:
         self._local.do_reduce(piece, op, _LEADER)

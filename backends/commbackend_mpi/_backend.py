@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from commbackend import Backend, CommError, CommTimeoutError, ReduceOp
-from commbackend.plugin import CallTally, Message, Rendezvous, Transfer
-from commbackend_torch._matching import Matcher
+from commbackend.plugin import CallTally, Matcher, Message, Rendezvous, Transfer
 
 from . import _rendezvous
 from ._library import MESSAGE_BYTES, load, memory, messages
@@ -53,6 +52,8 @@ _CARRIED = (
 class MPIBackend(Backend):
     """CPU tensors, between ranks that mpirun started. `auto` never picks it."""
 
+    compares_calls = True
+
     _mailbox: Mailbox
 
     @classmethod
@@ -85,6 +86,9 @@ class MPIBackend(Backend):
     def do_close(self) -> None:
         if hasattr(self, "_mailbox"):
             self._mailbox.close()
+
+    def do_announce(self, call: tuple[object, ...]) -> None:
+        self._tally.announced = call
 
     def do_skip(self) -> None:
         self._tally.skip()
@@ -172,6 +176,4 @@ class MPIBackend(Backend):
             raise ConnectionError(link.broken)
         total = array.array("q", [self._tally.enter(call, *parts)])
         link.complete([link.comm.Iallreduce(mpi.IN_PLACE, [total, mpi.INT64_T])], total)
-        if not self._tally.agrees(total[0], self.size):
-            # Every rank is here, so the roll call will show what each one passed.
-            raise ConnectionError("the ranks' calls or split sizes do not match")
+        self._tally.check(total[0], self.size)

@@ -11,8 +11,7 @@ from typing import Any
 
 import torch
 
-from commbackend.plugin import Message, Transfer
-from commbackend_torch._matching import Envelope, Matcher
+from commbackend.plugin import Envelope, Matcher, Message, Transfer
 
 from ._library import MESSAGE_BYTES, load, messages
 from ._link import Link, keep_forever, pause

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
 
-from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
-from commbackend.plugin import COLLECTIVE_TAG, Message, Transfer
+from commbackend import Backend, BackendUnavailableError, CommError, ConfigError, ReduceOp
+from commbackend.plugin import COLLECTIVE_TAG, Matcher, Message, Transfer, parse_bool
 
-from ._adapter import FLOATS, INTEGERS, TorchBackend, translate
+from ._adapter import FLOATS, INTEGERS, TorchBackend, options, translate
+from ._gloo_handshake import Handshake
 from ._gloo_links import COLLECTIVES_TAG, GlooTransfer, Links
 from ._gloo_mailbox import Mailbox
 from ._gloo_threads import WaitQueue
-from ._matching import Matcher
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
 _SCRATCH_BYTES = 8 << 20
@@ -36,6 +37,8 @@ class TorchGlooBackend(TorchBackend):
     """
 
     priority = 10
+    option_parsers = {"compare": parse_bool}  # noqa: RUF012
+    compares_calls = True
     # Its MIN and MAX keep or drop a NaN according to which rank holds it.
     _float_ops = (ReduceOp.SUM, ReduceOp.PRODUCT)
     _integer_ops = tuple(op for op in ReduceOp if op is not ReduceOp.AVG)
@@ -60,6 +63,11 @@ class TorchGlooBackend(TorchBackend):
                 dist.ProcessGroupGloo.create_device(interface=interface)
         except RuntimeError as error:
             raise self._unreachable(error) from error
+        self._compares = self.options.get("compare", True)
+        if len(set(choices := self.share(self._compares))) > 1:
+            off = [rank for rank, on in zip(self.ranks, choices, strict=True) if not on]
+            raise ConfigError(f"gloo(compare=false) is for all ranks or none, not only {off}", off)
+        self._handshake = Handshake(self.rank, self.size, self._exchange_frames)
         super().do_connect()
         self._links = Links(self._group, self.rank, self.size, self.timeout)
         self._mailbox = Mailbox(self._links, Matcher(self))
@@ -106,22 +114,61 @@ class TorchGlooBackend(TorchBackend):
 
         return [*map(start, messages)]
 
-    def do_broadcast(self, tensor: Tensor, root: int) -> None:
-        super().do_broadcast(_native(tensor), root)
+    def do_announce(self, call: tuple[object, ...]) -> None:
+        if self._compares and self.size > 1:
+            self._handshake.tally.announced = call
+
+    def do_skip(self) -> None:
+        self._handshake.tally.skip()
+
+    def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        if self._handshake.is_due:
+            outputs, inputs = self._handshake.all_to_all(outputs, inputs)
+        super().do_all_to_all(outputs, inputs)
 
     def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
-        super().do_all_to_all_single(_native(output), _native(input))
+        if self._handshake.is_due:  # at any size: a peer may have been given split sizes
+            Backend.do_all_to_all_single(self, output, input)
+        else:
+            super().do_all_to_all_single(_native(output), _native(input))
+
+    def do_barrier(self) -> None:
+        if self._handshake.is_due:
+            self._handshake.barrier()
+        else:
+            super().do_barrier()
+
+    def do_broadcast(self, tensor: Tensor, root: int) -> None:
+        if self._handshake.carries(tensor):
+            self._handshake.broadcast(tensor, root)
+        else:
+            super().do_broadcast(_native(tensor), root)
+
+    def do_all_gather(self, output: Tensor, input: Tensor) -> None:
+        if self._handshake.carries(input):
+            self._handshake.all_gather(output, input)
+        elif output.nbytes > _SCRATCH_BYTES:
+            Backend.do_all_gather(self, output, input)
+        else:
+            super().do_all_gather(_native(output), _native(input))
+
+    def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
+        if self._handshake.carries(tensor):
+            self._handshake.all_reduce(tensor, op)
+        else:
+            super().do_all_reduce(tensor, op)
 
     def do_reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
+        if self._handshake.carries(tensor):
+            self._handshake.all_reduce(tensor if self.rank == root else tensor.clone(), op)
+            return
         # Gloo leaves partial sums in every rank's tensor.
         for piece in tensor.split(_SCRATCH_BYTES // tensor.element_size()):
             super().do_reduce(piece if self.rank == root else piece.clone(), op, root)
 
-    def do_all_gather(self, output: Tensor, input: Tensor) -> None:
-        if output.nbytes > _SCRATCH_BYTES:
-            Backend.do_all_gather(self, output, input)
-        else:
-            super().do_all_gather(_native(output), _native(input))
+    def _exchange_frames(self, inbox: Tensor, outbox: Tensor, *split_sizes: list[int]) -> None:
+        start = self._method("all_to_all_single", "alltoall_base")
+        self._run(start, inbox, outbox, *split_sizes, options(c10d.AllToAllOptions))
 
     def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
         try:

@@ -15,11 +15,10 @@ from typing import Any
 
 import torch
 
-from commbackend.plugin import Message
+from commbackend.plugin import Envelope, Matcher, Message
 
 from ._gloo_links import BODY_TAGS, FRAMES_TAG, GlooTransfer, Links, lost, memory
 from ._gloo_threads import WaitQueue, completes
-from ._matching import Envelope, Matcher
 
 
 class _Kind(enum.IntEnum):

@@ -24,15 +24,21 @@ def require_same_call(group_name: str, ranks: Sequence[int], calls: Sequence[str
         raise mismatch(f"a call on group {group_name!r} differs between ranks", ranks, calls)
 
 
+class CallsDiffer(ConnectionError):
+    """Every rank is in the call, so the roll call will show what each one passed."""
+
+
 class CallTally:
     """One rank's count of a group's collectives, for a transport that would not notice a mismatch.
 
-    Each rank takes a term from `enter`, the transport adds them up as int64, and `agrees` judges
+    Each rank takes a term from `enter`, the transport adds them up as int64, and `check` judges
     the sum.
     """
 
     def __init__(self, rank: int) -> None:
         self._rank, self._calls, self._digest = rank, 0, 0
+        #: The call as the user made it, from `do_announce`. It counts in the next term.
+        self.announced: object = None
 
     def skip(self) -> None:
         """Counts a call that was switched off."""
@@ -46,7 +52,7 @@ class CallTally:
         An all-to-all also passes its tensor for each rank, whose sizes must match in pairs.
         """
         self._calls += 1
-        self._digest = _digest(self._calls, call)
+        self._digest, self.announced = _digest(self._calls, self.announced, call), None
         # Over the whole group these cancel out, if each receiver expects what its sender sends.
         return self._digest + sum(
             _digest(self._rank, peer, input.dtype, input.numel())
@@ -57,6 +63,11 @@ class CallTally:
     def agrees(self, total: int, count: int) -> bool:
         """Whether `total` is the sum of `count` ranks' terms for the call last entered here."""
         return total == self._digest * count
+
+    def check(self, total: int, count: int) -> None:
+        """Unless it `agrees`, raises an error that the framework turns into a MismatchError."""
+        if not self.agrees(total, count):
+            raise CallsDiffer("the ranks' calls or split sizes do not match")
 
 
 def _digest(*facts: object) -> int:

@@ -1,8 +1,10 @@
 """What each reduce op means for each dtype, and that meaning computed locally."""
 
+import contextlib
 import enum
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -30,6 +32,7 @@ _ARITHMETIC = (ReduceOp.SUM, ReduceOp.AVG, ReduceOp.PRODUCT)
 _ORDERING = (ReduceOp.MIN, ReduceOp.MAX)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_SERIAL_ELEMENTS = 8192
 
 # On bytes that hold 0 or 1, these ops give the boolean result.
 BOOL_AS_BYTES = {
@@ -82,8 +85,32 @@ def meaningful_ops(dtype: torch.dtype) -> tuple[ReduceOp, ...]:
     return _ARITHMETIC + _ORDERING if dtype.is_floating_point and not packed else ()
 
 
+def flushes_denormals() -> bool:
+    """Whether this thread does, as after `torch.set_flush_denormal(True)`."""
+    return sys.float_info.min / 2 == 0
+
+
+@contextlib.contextmanager
+def keeping_denormals() -> Iterator[None]:
+    """For a thread that flushes them: its peers may not, and every rank must get the same bits."""
+    torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(True)
+
+
 def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
-    """Combines one tensor per rank, in rank order. Narrow floats accumulate in float32."""
+    """Combines one flat tensor per rank, in rank order. Narrow floats accumulate in float32."""
+    if not (flushes_denormals() and parts[0].is_cpu):
+        return _reduce(parts, op)
+    # torch's other threads have taken over the mode, and are given nothing this small.
+    columns = zip(*(part.split(_SERIAL_ELEMENTS) for part in parts), strict=True)
+    with keeping_denormals():
+        return torch.cat([_reduce(pieces, op) for pieces in columns])
+
+
+def _reduce(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
     dtype = parts[0].dtype
     if dtype.is_floating_point or dtype.is_complex:
         wide = torch.complex64 if dtype.is_complex else torch.float32
@@ -91,7 +118,7 @@ def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
             parts = [part.to(wide) for part in parts]
         if dtype.is_complex and op is not ReduceOp.PRODUCT:
             # By parts: torch's complex sum and quotient spread an infinity in one part as NaN.
-            halves = reduce_locally([torch.view_as_real(part) for part in parts], op)
+            halves = _reduce([torch.view_as_real(part) for part in parts], op)
             return torch.view_as_complex(halves).to(dtype)
         total = functools.reduce(_COMBINE[op], parts)
         return (total / len(parts) if op is ReduceOp.AVG else total).to(dtype)
@@ -102,7 +129,7 @@ def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
         # flipping the top bit carries the unsigned order over.
         signed = _SIGNED[_UNSIGNED.index(dtype)]
         flip = torch.iinfo(signed).min if op in _ORDERING else 0
-        return (reduce_locally([part.view(signed) ^ flip for part in parts], op) ^ flip).view(dtype)
+        return (_reduce([part.view(signed) ^ flip for part in parts], op) ^ flip).view(dtype)
     return functools.reduce(_COMBINE[op], parts)
 
 

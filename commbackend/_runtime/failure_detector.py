@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch.distributed import Store
 
+from .._base.agreement import CallsDiffer
 from .._base.errors import CommError, CommTimeoutError, MismatchError, PeerError, name_ranks
 from .._base.store import attempt, poll, publish_cause, published_cause, read_present
 
@@ -72,7 +73,8 @@ class FailureDetector:
         self, number: int, call: str, peer: int | None, error: OSError
     ) -> CommError:
         keys, timed_out = self._keys("broke"), isinstance(error, TimeoutError)
-        self._store.set(keys[self._rank], json.dumps([number, call, timed_out]))
+        differs = isinstance(error, CallsDiffer)
+        self._store.set(keys[self._rank], json.dumps([number, call, timed_out, differs]))
         awaited = keys if peer is None else [keys[peer]]
         poll(lambda: self._store.check(awaited) or self._store.check(["cause"]), _GRACE_SECONDS)
         reports = dict(zip(self._ranks, read_present(self._store, keys), strict=True))
@@ -89,6 +91,9 @@ class FailureDetector:
         lines = "".join(f"\n  rank {rank}: call {r[0]}, {r[1]}" for rank, r in reports.items())
         if len({tuple(report[:2]) for report in reports.values()}) > 1:
             cause: CommError = MismatchError(f"the ranks of group {self._name!r} differ{lines}")
+        elif any(report[3] for report in reports.values()):
+            text = f"the ranks of group {self._name!r} differ in the sizes or dtypes of their parts"
+            cause = MismatchError(text + lines)
         else:
             kind = CommTimeoutError if timed_out else PeerError
             cause = kind(f"group {self._name!r} lost a link between live ranks: {error}{lines}")

@@ -13,7 +13,7 @@ import commbackend as cb
 
 
 @pytest.mark.parametrize(
-    ("spec", "cases"), [("gloo", CASES), ("hybrid", CASES[:2])], ids=["gloo", "hybrid"]
+    ("spec", "cases"), [("gloo", CASES), ("hybrid", CASES[:3])], ids=["gloo", "hybrid"]
 )
 def test_one_meaning(ranks, spec, cases):
     ranks(lambda world: [case(world) for case in cases], 3, spec)

@@ -1,6 +1,5 @@
 """What sends and receives mean on gloo, hybrid and mpi. Every rank of three runs each case."""
 
-import dataclasses
 import random
 import threading
 import time
@@ -43,11 +42,6 @@ def a_message_that_differs_names_both_ranks(world):
         world.barrier()
 
 
-@dataclasses.dataclass(frozen=True)
-class AtMost(Message):
-    at_most: bool = True
-
-
 def a_lenient_receive_takes_whatever_fits(world):
     group = world.new_group()
     for count in (0, 3, LARGE):
@@ -56,10 +50,12 @@ def a_lenient_receive_takes_whatever_fits(world):
             for _ in range(2):
                 group.send(sent, 1)
         elif world.rank == 1:
-            assert group.do_batch([AtMost(False, room, None, 0)])[0].wait() == 0
+            assert group.do_batch([Message(False, room, None, 0, at_most=True)])[0].wait() == 0
             assert room[:count].view(torch.int32).equal(sent)
             assert room[count:].tolist() == [-1, -1]
-            (short,) = group.do_batch([AtMost(False, room[: max(count - 1, 0)], 0, 0)])
+            (short,) = group.do_batch(
+                [Message(False, room[: max(count - 1, 0)], 0, 0, at_most=True)]
+            )
             if count:
                 with pytest.raises(cb.MismatchError):
                     short.wait()
@@ -133,7 +129,7 @@ def a_timeout_can_grow(world):
 CASES = [
     a_message_that_differs_names_both_ranks,
     a_lenient_receive_takes_whatever_fits,
+    a_timeout_can_grow,
     thousands_of_transfers_need_few_threads,
     a_sender_far_ahead_loses_nothing,
-    a_timeout_can_grow,
 ]

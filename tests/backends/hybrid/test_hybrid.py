@@ -1,13 +1,21 @@
 """hybrid with ranks that are told that they are on several hosts. See also test_hosts.py."""
 
 import os
+import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
 
 import commbackend as cb
 from commbackend.testing import check_group
+
+sys.path.append(str(Path(__file__).parents[1] / "gloo"))
+from mismatch_cases import (
+    a_rank_that_flushes_denormals_gets_the_same_bits,
+    calls_that_differ_raise_everywhere,
+)
 
 
 def join(hosts, spec="hybrid", piece=None, timeout=20):
@@ -46,44 +54,15 @@ def test_conformance_across_piece_boundaries(processes, hosts):
     assert report.passed, report
 
 
-def switched_off(group, odd):
-    with group.comm_off(*["all_reduce"] * odd or ["p2p"]):
-        group.all_reduce(torch.ones(4))
-    group.all_reduce(torch.ones(4))
-
-
-def uneven(group, odd):
-    group.all_to_all_single(torch.ones(3), torch.ones(3 + odd), None, [1 + odd, 1, 1])
-
-
-DIFFERENCES = {
-    "6 elements": lambda group, odd: group.all_reduce(torch.ones(6 if odd else 4)),
-    "100000 elements": lambda group, odd: group.all_reduce(torch.ones(100000 if odd else 50000)),
-    "int32": lambda group, odd: group.all_reduce(torch.ones(4).int() if odd else torch.ones(4)),
-    "PRODUCT": lambda group, odd: group.all_reduce(torch.ones(4), cb.ReduceOp(2 * odd)),
-    "root 1": lambda group, odd: group.broadcast(torch.ones(4), int(odd)),
-    "barrier": lambda group, odd: group.barrier() if odd else group.all_reduce(torch.ones(4)),
-    "4 elements": uneven,
-    "switched off": switched_off,
-}
-
-
 @pytest.mark.parametrize("odd_rank", [1, 2], ids=["between hosts", "within a host"])
 def test_calls_that_differ_raise_everywhere(processes, odd_rank):
-    def differ():
-        world, errors = join([[0, 2], [1]]), {}
-        for name, call in DIFFERENCES.items():
-            try:
-                call(world.new_group(), world.rank == odd_rank)
-            except cb.CommError as error:
-                errors[name] = error
-        return errors
+    values(processes(lambda: calls_that_differ_raise_everywhere(join([[0, 2], [1]]), odd_rank), 3))
 
-    for errors in values(processes(differ, 3)):
-        for name in DIFFERENCES:
-            assert isinstance(errors[name], cb.MismatchError), errors[name]
-            lines = [line for line in str(errors[name]).splitlines() if name in line]
-            assert any(f"rank {odd_rank}" in line for line in lines), errors[name]
+
+def test_denormals(processes):
+    values(
+        processes(lambda: a_rank_that_flushes_denormals_gets_the_same_bits(join([[0, 2], [1]])), 3)
+    )
 
 
 def test_a_busy_rank_is_not_blamed_for_a_death(processes):

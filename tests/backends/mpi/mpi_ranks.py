@@ -12,6 +12,7 @@ import commbackend as cb
 from commbackend.testing import check_group
 
 sys.path.append(str(Path(__file__).parents[1] / "gloo"))
+from mismatch_cases import calls_that_differ_raise_everywhere
 from transfer_cases import CASES
 
 
@@ -55,15 +56,7 @@ def only_members_make_a_subgroup(world):
 
 
 def calls_that_differ(world):
-    odd = world.rank == 1
-    for shown, call in {
-        "6 elements": lambda group: group.all_reduce(torch.ones(6 if odd else 4)),
-        "MAX": lambda group: group.all_reduce(torch.ones(4).half(), cb.ReduceOp(4 * odd)),
-        "root 1": lambda group: group.broadcast(torch.ones(4), int(odd)),
-        "barrier": lambda group: group.barrier() if odd else group.all_reduce(torch.ones(4)),
-    }.items():
-        with pytest.raises(cb.MismatchError, match=f"rank 1: .*{shown}"):
-            call(world.new_group())
+    calls_that_differ_raise_everywhere(world)
 
 
 def transfers_have_one_meaning(world):

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from commbackend import Backend, MismatchError
-from commbackend.plugin import Message
+from .._base.arithmetic import dtype_name
+from .._base.errors import MismatchError
+from .primitives import Primitives
+from .transport import Message
 
 T = TypeVar("T")
 
@@ -30,7 +32,9 @@ class Envelope:
     @staticmethod
     def pack(send: Message) -> bytes:
         tensor = send.tensor
-        return _WIRE.pack(send.tag, tensor.nbytes, tensor.numel(), _dtype_name(send).encode())
+        return _WIRE.pack(
+            send.tag, tensor.nbytes, tensor.numel(), dtype_name(tensor.dtype).encode()
+        )
 
     @classmethod
     def unpack(cls, sender: int, packed: bytearray | memoryview) -> "Envelope":
@@ -45,7 +49,7 @@ class Matcher(Generic[T]):
     The transport does the locking.
     """
 
-    def __init__(self, group: Backend) -> None:
+    def __init__(self, group: Primitives) -> None:
         self._ranks, self._rank, self._name = group.ranks, group.rank, group.group_name
         self._posted: dict[int, list[tuple[Message, T]]] = {}  # both by tag
         self._unexpected: dict[int, list[Envelope]] = {}
@@ -76,8 +80,8 @@ class Matcher(Generic[T]):
 
     def mismatch(self, envelope: Envelope, receive: Message) -> MismatchError | None:
         """The error of a receive that must not take the message that it was matched with."""
-        tensor, dtype = receive.tensor, _dtype_name(receive)
-        if getattr(receive, "at_most", False):
+        tensor, dtype = receive.tensor, dtype_name(receive.tensor.dtype)
+        if receive.at_most:
             fits = envelope.nbytes <= tensor.nbytes
         else:
             fits = envelope.nbytes == tensor.nbytes and envelope.dtype == dtype
@@ -91,10 +95,6 @@ class Matcher(Generic[T]):
             f"  rank {me}: recv({dtype}, {tensor.numel()} elements, tag {receive.tag})",
             [sender, me],
         )
-
-
-def _dtype_name(message: Message) -> str:
-    return str(message.tensor.dtype).removeprefix("torch.")
 
 
 def _pop_first(queues: dict[int, list[T]], tag: int, suits: Callable[[T], bool]) -> T | None:
