@@ -28,6 +28,7 @@ _PLACEMENT_FLAGS = (
 )
 _OTHER_FLAGS = ("max-restarts", "monitor-interval", "log-dir", "redirects", "tee")
 _SWITCHES = ("standalone", "no-python")
+_TAKE_NO_VALUE = ("help", "debug", "module", *_SWITCHES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         *_spellings("nproc-per-node"),
         dest="ranks",
         metavar="N",
-        required=True,
+        required=not os.environ.get(_variable("nproc-per-node")),
         type=argument_type(parse_count),
         help="the number of ranks on this host",
     )
@@ -58,6 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         torchrun.add_argument(*_spellings(flag), dest=flag, metavar="VALUE")
     for flag in _SWITCHES:
         torchrun.add_argument(*_spellings(flag), dest=flag, action="store_true")
+    parse = parser.parse_known_args
+
+    def parse_up_to_script(words: list[str], namespace: Any) -> Any:
+        # argparse would first try every word as one of its flags, those after the script too.
+        end = _script_index(words) + 1
+        namespace, unknown = parse(words[:end], namespace)
+        namespace.script_arguments = words[end:]
+        return namespace, unknown
+
+    parser.parse_known_args = parse_up_to_script  # type: ignore[assignment, method-assign]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -66,10 +77,15 @@ def run(arguments: argparse.Namespace) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    _check_script(arguments)
+    try:
+        settings = torchrun.parse_args(_torchrun_arguments(arguments))
+    except ValueError as error:
+        raise UsageError(f"one of torchrun's PET_ variables is not a number: {error}") from None
+    settings.training_script_args = arguments.script_arguments
+    _check_script(settings)
     os.environ.update(_environment(arguments))
     try:
-        torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments)))
+        torchrun.run(settings)
     except ChildFailedError as error:
         return _report(error.failures.items())
     except SignalException as error:  # torchrun has passed it on, and seen the ranks end
@@ -81,6 +97,25 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _spellings(flag: str) -> list[str]:
     return list(dict.fromkeys([f"--{flag}", f"--{flag.replace('-', '_')}"]))
+
+
+def _variable(flag: str) -> str:
+    """Where torchrun reads a flag that is not given."""
+    return f"PET_{flag.replace('-', '_').upper()}"
+
+
+def _script_index(words: list[str]) -> int:
+    switches = [spelling for flag in _TAKE_NO_VALUE for spelling in _spellings(flag)]
+    index = 0
+    while index < len(words) and (word := words[index]).startswith("-"):
+        if word == "--":
+            return index + 1
+        if word.startswith("--"):  # it can be abbreviated
+            takes_value = "=" not in word and not any(s.startswith(word) for s in switches)
+        else:
+            takes_value = word.endswith("n")
+        index += 1 + takes_value
+    return index
 
 
 def _environment(arguments: argparse.Namespace) -> dict[str, str]:
@@ -103,24 +138,25 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     return variables
 
 
-def _check_script(arguments: argparse.Namespace) -> None:
-    if vars(arguments)["no-python"]:
-        if not shutil.which(arguments.script):
-            raise UsageError(f"there is no program {arguments.script!r}")
-    elif not arguments.module and not os.path.exists(arguments.script):
-        raise UsageError(f"there is no script {arguments.script!r}")
+def _check_script(settings: argparse.Namespace) -> None:
+    script = settings.training_script
+    if settings.no_python:
+        if not shutil.which(script):
+            raise UsageError(f"there is no program {script!r}")
+    elif not settings.module and not os.path.exists(script):
+        raise UsageError(f"there is no script {script!r}")
 
 
 def _torchrun_arguments(arguments: argparse.Namespace) -> list[str]:
     given = vars(arguments)
-    words = [f"--nproc-per-node={arguments.ranks}"]
-    if all(given[flag] is None for flag in _PLACEMENT_FLAGS):
+    words = [f"--nproc-per-node={arguments.ranks}"] if arguments.ranks else []
+    if not any(given[flag] or os.environ.get(_variable(flag)) for flag in _PLACEMENT_FLAGS):
         # A free port lets jobs run side by side, and the host's name need not resolve.
         words += ["--standalone", "--local-addr=127.0.0.1"]
     flags = (*_PLACEMENT_FLAGS, *_OTHER_FLAGS)
     words += [f"--{flag}={given[flag]}" for flag in flags if given[flag] is not None]
     words += [f"--{flag}" for flag in (*_SWITCHES, "module") if given[flag]]
-    return [*words, "--", arguments.script, *arguments.script_arguments]
+    return [*words, "--", arguments.script]
 
 
 def _report(failures: Iterable[tuple[int, Any]]) -> int:

@@ -1,6 +1,10 @@
 """Which launcher started this process, and the variables that it sets."""
 
 import os
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -13,22 +17,62 @@ class Launcher(NamedTuple):
     local_size: str
 
 
-LAUNCHERS = (
-    Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    Launcher(
-        "OMPI_COMM_WORLD_RANK",
-        "OMPI_COMM_WORLD_SIZE",
-        "OMPI_COMM_WORLD_LOCAL_RANK",
-        "OMPI_COMM_WORLD_LOCAL_SIZE",
-    ),
-    Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    # Not SLURM_NTASKS, which a batch script has too, though it is one process.
-    Launcher("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
+TORCHRUN = Launcher("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_OPEN_MPI = Launcher(
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+)
+# The mpirun of MPICH and Intel MPI. Other launchers set only the first two.
+_HYDRA = Launcher("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+# Not SLURM_NTASKS, which a batch script has too, though it is one process.
+_SLURM = Launcher(
+    "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
 )
 
 
 def find_launcher() -> Launcher:
-    torchrun, *others = LAUNCHERS
-    if os.environ.get(torchrun.rank):
-        return torchrun
-    return next((launcher for launcher in others if os.environ.get(launcher.size)), torchrun)
+    """The innermost one: torchrun's and mpirun's ranks inherit the variables of an srun."""
+    variable = os.environ.get
+    if variable(TORCHRUN.rank):
+        return TORCHRUN
+    if variable(_OPEN_MPI.size):
+        return _OPEN_MPI
+    # srun --mpi=pmi2 repeats its own numbers in PMI's variables.
+    is_sruns = variable(_HYDRA.size) == variable(_SLURM.size) and not variable(_HYDRA.local_rank)
+    if variable(_HYDRA.size) and not is_sruns:
+        return _HYDRA
+    return _SLURM if variable(_SLURM.size) else TORCHRUN
+
+
+def job_name(launcher: Launcher) -> str:
+    """What the ranks of one mpirun or srun share on a host, and no other running job does."""
+    variable = os.environ.get
+    if launcher is _SLURM and variable("SLURM_STEP_ID"):
+        return f"slurm-{variable('SLURM_JOB_ID')}.{variable('SLURM_STEP_ID')}"
+    if launcher is _OPEN_MPI and (namespace := variable("PMIX_NAMESPACE")):
+        return re.sub(r"[^\w.@-]", "_", f"mpirun-{namespace}")
+    # Hydra names no job. Its daemon starts all the ranks, perhaps through a script for each.
+    daemons = (pid for pid, program in _ancestors() if program.endswith("pmi_proxy"))
+    return f"mpirun-{next(daemons, os.getppid())}"
+
+
+def _ancestors() -> Iterator[tuple[int, str]]:
+    pid = os.getppid()
+    while pid > 1:
+        try:
+            parent, program = _parent_and_program(pid)
+        except (OSError, subprocess.CalledProcessError):
+            return
+        yield pid, program
+        pid = parent
+
+
+def _parent_and_program(pid: int) -> tuple[int, str]:
+    if (stat := Path(f"/proc/{pid}/stat")).exists():
+        program, _, fields = stat.read_text(errors="replace").partition("(")[2].rpartition(")")
+        return int(fields.split()[1]), program
+    line = subprocess.check_output(["ps", "-o", "ppid=", "-o", "comm=", "-p", str(pid)], text=True)
+    parent, program = line.strip().split(maxsplit=1)
+    return int(parent), program

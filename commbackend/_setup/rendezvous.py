@@ -8,12 +8,12 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
-from torch.distributed import PrefixStore, Store
+from torch.distributed import Store
 
 from .._base.errors import CommTimeoutError, ConfigError
 from .._base.torch_internals import default_store
 from .._ops.transport import Rendezvous
-from .launchers import LAUNCHERS, Launcher, find_launcher
+from .launchers import TORCHRUN, Launcher, find_launcher, job_name
 
 # Kept for the life of the process: a rank that starts its next world early must not reach a
 # server that rank 0 is about to take down.
@@ -47,13 +47,6 @@ def find(
     return Rendezvous(store, rank, size, rank if local_rank is None else local_rank)
 
 
-def fresh_namespace(place: Rendezvous) -> Store:
-    """A part of the store that no earlier world has used. Each rank counts its own worlds."""
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = PrefixStore(f"commbackend/{restart}/{place.size}", place.store)
-    return PrefixStore(str(store.add(f"worlds/{place.rank}", 1)), store)
-
-
 def _first(argument: int | None, query: str | None, variable: str) -> int | None:
     if argument is not None:
         if isinstance(argument, bool) or not isinstance(argument, int):
@@ -84,8 +77,8 @@ def _open_store(method: str, rank: int, size: int, launcher: Launcher, timeout: 
     host, port = os.environ.get("MASTER_ADDR", "").strip(), os.environ.get("MASTER_PORT", "")
     if host and port:
         return _tcp_store(host, port, rank, timeout)
-    if launcher is not LAUNCHERS[0] and os.environ.get(launcher.local_size) == str(size):
-        return _file_store(_job_file(), size)
+    if launcher is not TORCHRUN and os.environ.get(launcher.local_size) == str(size):
+        return _file_store(_job_file(launcher), size)
     raise ConfigError(
         f"the {size} ranks have nowhere to meet: set MASTER_ADDR and MASTER_PORT to rank 0's host "
         "and a free port, or pass init_method or store"
@@ -126,20 +119,11 @@ def _file_store(path: Path, size: int) -> Store:
     return _stores[key]
 
 
-def _job_file() -> Path:
+def _job_file(launcher: Launcher) -> Path:
     """Where the ranks of one mpirun or srun on one host meet, in a folder of this user's alone."""
     folder = Path(tempfile.gettempdir(), f"commbackend-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     status = folder.lstat()
     if status.st_uid != os.getuid() or stat.S_IMODE(status.st_mode) != 0o700:
         raise ConfigError(f"{folder} is not private to this user; remove it, or set MASTER_ADDR")
-    if (
-        "SLURM_STEP_ID" in os.environ
-        and "PMI_RANK" not in os.environ
-        and "OMPI_COMM_WORLD_RANK" not in os.environ
-    ):
-        return folder / f"slurm-{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-    # mpirun's daemon is the parent of all its ranks. Its start time tells it from an earlier one.
-    parent = os.getppid()
-    started = Path(f"/proc/{parent}/stat").read_text().rpartition(")")[2].split()[19]
-    return folder / f"mpirun-{parent}.{started}"
+    return folder / job_name(launcher)

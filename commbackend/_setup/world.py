@@ -8,7 +8,7 @@ from .._group.state import Origin
 from .._ops.transport import Rendezvous
 from .._runtime.session import Session, current
 from .config import AUTO
-from .rendezvous import fresh_namespace
+from .namespace import fresh_namespace
 from .selection import build
 
 
@@ -18,7 +18,7 @@ def default_spec() -> str:
 
 def build_root(spec: str, place: Rendezvous, timeout: float, origin: Origin) -> Backend:
     """A group that is made from no other."""
-    group = build(spec, fresh_namespace(place), place.rank, timeout, origin)
+    group = build(spec, fresh_namespace(place, timeout), place.rank, timeout, origin)
     end_groups_with_worker_process()
     return group
 

@@ -58,11 +58,11 @@ time.sleep(600) if dist.get_rank() else dist.barrier()
 def start(tmp_path):
     started = []
 
-    def start(script, *flags, arguments=()):
+    def start(script, *flags, arguments=(), **variables):
         path = tmp_path / f"script{len(started)}.py"
         path.write_text(textwrap.dedent(script))
         command = [sys.executable, "-m", "commbackend", "run", *flags, path, *arguments]
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, env=env, **pipes))
         return started[-1]
@@ -74,7 +74,7 @@ def start(tmp_path):
 
 
 def test_an_accelerate_script_runs_unmodified_and_gives_its_status(start):
-    arguments = ["-n", "5", "--debug", "two words"]
+    arguments = ["--", "-n", "5", "--m", "3", "--log", "x", "--debug", "two words"]
     job = start(
         ACCELERATE_SCRIPT, "-n", "2", "--backend", "shm", "--off", "Reduce", arguments=arguments
     )
@@ -105,8 +105,31 @@ def test_several_launchers_make_one_job(start):
         print(dist.get_backend(), x.item())
     """
     flags = ["-n1", "--nnodes=2", "--master_addr", "127.0.0.1", f"--master-port={port}"]
-    jobs = [start(script, *flags, f"--node-rank={node}") for node in range(2)]
-    assert [job.communicate()[0] for job in jobs] == ["commbackend 3\n"] * 2
+    variables = {"NPROC_PER_NODE": 1, "NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    variables = {f"PET_{name}": str(value) for name, value in variables.items()}
+    jobs = [start(script, *flags, "--node-rank=0"), start(script, **variables, PET_NODE_RANK="1")]
+    assert [job.communicate(timeout=120)[0] for job in jobs] == ["commbackend 3\n"] * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        ("-n 2", {}, {"nproc_per_node": "2", "standalone": True}),
+        ("-n2 --back shm --deb --nnode=1 --no_python --", {}, {"no_python": True}),
+        ("-mn 2 --tee 3", {}, {"module": True, "tee": "3"}),
+        ("-n 2", {"NNODES": "4", "MASTER_ADDR": "first"}, {"nnodes": "4", "standalone": False}),
+        ("--nnodes 3", {"NNODES": "4", "NPROC_PER_NODE": "cpu"}, {"nnodes": "3"}),
+        ("", {"NPROC_PER_NODE": "cpu"}, {"nproc_per_node": "cpu"}),
+    ],
+)
+def test_what_torchrun_is_given(monkeypatch, flags, variables, expected):
+    given, arguments = {}, ["--m", "3", "--log", "x", "--", "-h", "--version", "-n"]
+    monkeypatch.setattr("torch.distributed.run.run", lambda settings: given.update(vars(settings)))
+    pets = {f"PET_{name}": value for name, value in variables.items()}
+    monkeypatch.setattr(os, "environ", {**os.environ, **pets})
+    assert main(["run", *flags.split(), sys.executable, *arguments]) == 0
+    assert (given["training_script"], given["training_script_args"]) == (sys.executable, arguments)
+    assert {name: given[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -116,6 +139,7 @@ def test_several_launchers_make_one_job(start):
         (["-n", "2", "--backend", "smh", __file__], "Did you mean 'shm'"),
         (["-n", "2", "--off", "all_reduc", __file__], "Did you mean 'all_reduce'"),
         (["-n", "2", "--trace", f"{__file__}/trace.json", __file__], "cannot write"),
+        ([__file__, "-n", "2"], "required: -n"),
         (["-n", "2", "missing.py"], "no script 'missing.py'"),
     ],
 )

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -156,6 +157,44 @@ def test_a_rank_that_never_comes_is_named(processes):
         assert isinstance(outcome.error, cb.CommTimeoutError)
         assert outcome.error.ranks == (1,)
         assert "rank 1 did not join" in str(outcome.error)
+
+
+@pytest.mark.parametrize("impatient", range(3))
+def test_init_is_retried_on_one_rank(processes, tmp_path, impatient):
+    def rank():
+        if int(os.environ["RANK"]) == impatient:
+            for _ in range(2):
+                with pytest.raises(cb.CommTimeoutError) as caught:
+                    cb.init("shm", timeout=0.05)
+                assert set(caught.value.ranks) == {0, 1, 2} - {impatient}
+            (tmp_path / "failed").touch()
+            time.sleep(0.1)  # the others come between two tries
+        while not (tmp_path / "failed").exists():
+            time.sleep(0.01)
+        cb.init("shm", timeout=30)
+        return facts()
+
+    assert [o.value or o.traceback for o in processes(rank, 3)] == [(r, 3, 6) for r in range(3)]
+
+
+def test_new_processes_meet_on_a_store_that_dead_ones_have_used(processes):
+    """Each job is killed at another point, and the ranks of the last come in either order."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    port = server.port
+
+    def rank(present, late, ends):
+        r = int(os.environ["RANK"])
+        if r in present:
+            time.sleep(0.1 * (r == late))
+            store = dist.TCPStore("127.0.0.1", port)
+            if not ends:
+                threading.Timer(0.2, os._exit, [1]).start()
+            cb.init("shm", store=store, timeout=30)
+            return facts()
+
+    for present, late in (([0], 0), ([1], 1), ([0], 1)):
+        processes(rank, 2, present, None, False)
+        assert_pair(processes(rank, 2, [0, 1], late, True))
 
 
 def test_ten_rounds_on_one_store_with_a_lagging_rank(processes, backend):

@@ -91,6 +91,15 @@ def test_counts_past_an_int_then_a_stuck_rank_ends_the_job(library):
     assert job.returncode != 0
 
 
+@pytest.mark.parametrize("library", FLAGS)
+def test_shm_under_mpirun_through_a_wrapper_script(library):
+    """Each rank's parent is a shell of its own."""
+    launcher = [tool(library, "mpiexec"), *FLAGS[library].split(), "-n", "2"]
+    script = "import commbackend as cb; print(cb.init(timeout=60).get_backend(), end='')"
+    job = run(*launcher, "sh", "-c", '"$@"; exit', "wrapper", tool(library, "python"), "-c", script)
+    assert (job.returncode, job.stdout) == (0, "shmshm"), job.stderr
+
+
 def test_ranks_of_another_launcher_are_refused():
     job = run(tool("openmpi", "python"), "-m", "commbackend", "check", "mpi")
     assert job.returncode == 1

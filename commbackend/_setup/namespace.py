@@ -1,0 +1,86 @@
+"""Gives each world a part of the store that no earlier one has used.
+
+A store outlives its worlds: a process can start several, `init` can be retried on some ranks, and
+torchrun restarts the ranks on the same store. No count is the same on every rank through all that.
+So rank 0 proposes a random name, and confirms it once every rank has answered with it. A rank takes
+only a name that it answered before it was confirmed, which no dead rank 0 can have left behind.
+"""
+
+import json
+import secrets
+
+from torch.distributed import PrefixStore, Store
+
+from .._base.errors import CommTimeoutError, PeerError, name_ranks
+from .._base.store import poll, read_present
+from .._ops.transport import Rendezvous
+
+_CONFIRMED = "confirmed"
+
+# The names that this process has answered and not yet taken, with the rank that it answered as. An
+# answer outlives an `init` that timed out, so the next one must stand by it.
+_answered: set[tuple[str, int]] = set()
+
+
+def fresh_namespace(place: Rendezvous, timeout: float) -> Store:
+    """Every rank calls this together."""
+    board = _Board(PrefixStore(f"commbackend/{place.size}", place.store), place.rank, place.size)
+    try:
+        if name := board.propose(timeout) if place.rank == 0 else board.answer(timeout):
+            return PrefixStore(name, board.store)
+        absent = board.absent() or [0]
+    except RuntimeError as error:
+        raise PeerError(
+            f"rank {place.rank} lost the rendezvous store, which rank 0 hosts unless the launcher "
+            f"does: {error}"
+        ) from error
+    text = f"{name_ranks(absent)} did not join group 'world' within {timeout:g} s"
+    raise CommTimeoutError(text, absent)
+
+
+class _Board:
+    """A key for each rank, with its last answer. Rank 0's is the proposal."""
+
+    def __init__(self, store: Store, rank: int, size: int) -> None:
+        self.store, self._rank = store, rank
+        self._keys = [f"answer/{rank}" for rank in range(size)]
+
+    def propose(self, timeout: float) -> str | None:
+        name = secrets.token_hex(8)
+        self._write(self._keys[0], name)
+
+        def all_have_answered() -> bool:
+            keys, store = self._keys, self.store
+            return store.check(keys) and len(set(store.multi_get(keys))) == 1
+
+        if not poll(all_have_answered, timeout):
+            return None
+        self._write(_CONFIRMED, name)
+        return name
+
+    def answer(self, timeout: float) -> str | None:
+        name = ""
+        written = None
+
+        def is_confirmed() -> bool:
+            nonlocal name, written
+            proposal, confirmed = read_present(self.store, [self._keys[0], _CONFIRMED])
+            name = proposal or ""
+            if name == confirmed:
+                return (name, self._rank) in _answered
+            if name != written:  # with no proposal yet, an empty answer shows that it is here
+                _answered.add((name, self._rank))
+                self._write(self._keys[self._rank], written := name)
+            return False
+
+        if not poll(is_confirmed, timeout):
+            return None
+        _answered.remove((name, self._rank))
+        return name
+
+    def absent(self) -> list[int]:
+        answers = read_present(self.store, self._keys)
+        return [rank for rank, answer in enumerate(answers) if answer != (answers[0] or "")]
+
+    def _write(self, key: str, name: str) -> None:
+        self.store.set(key, json.dumps(name))
