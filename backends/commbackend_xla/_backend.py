@@ -23,6 +23,7 @@ from commbackend import (
 )
 from commbackend.plugin import Rendezvous, Transfer, parse_bool
 
+from ._replica_groups import parse_partition
 from ._roll_call import RollCall
 
 _NO_P2P = "XLA has no send or receive that the other replicas stay out of; use all_to_all"
@@ -43,7 +44,11 @@ class XLABackend(Backend):
     device_types = ("xla",)
     priority = _AmongReplicas()
     async_mode = "inline"
-    option_parsers: ClassVar[Mapping[str, Callable[[str], Any]]] = {"lazy": parse_bool}
+    option_parsers: ClassVar[Mapping[str, Callable[[str], Any]]] = {
+        "lazy": parse_bool,
+        "pin_layout": parse_bool,
+        "replica_groups": parse_partition,
+    }
     unsupported: ClassVar[Mapping[str, str]] = {"p2p": _NO_P2P}
 
     _roll_call: RollCall | None = None
@@ -80,12 +85,17 @@ class XLABackend(Backend):
         if obstacle := _launch.obstacle():
             raise BackendUnavailableError(f"xla is unavailable: {obstacle}")
         self._roll_call = RollCall(self)
-        self._collectives = Collectives(_launch.find_replicas(self), self.rank, self.device)
         self._graphs = Graphs(self.device)
         self._lazy = self.options.get("lazy", not _launch.on_cpu())
         self._run_now = not self._lazy
-        if any(lazy != self._lazy for lazy in self.share(self._lazy)):
-            raise MismatchError(f"the ranks of group {self.group_name!r} differ in xla(lazy=...)")
+        groups = _launch.replica_groups(self)
+        pin_layout = self.options.get("pin_layout", self._lazy and _launch.program_pins_layouts())
+        own = {"lazy": self._lazy, "pin_layout": pin_layout, "replica_groups": groups}
+        for theirs in self.share(own):
+            if differing := [f"{name}=..." for name in own if theirs[name] != own[name]]:
+                text = f"the ranks of group {self.group_name!r} differ in xla({differing[0]})"
+                raise MismatchError(text)
+        self._collectives = Collectives(groups, self.size, self.rank, self.device, pin_layout)
         _launch.when_thread_ends(self._roll_call.leave)
 
     def do_abort(self, cause: CommError) -> None:
@@ -95,6 +105,10 @@ class XLABackend(Backend):
     def do_close(self) -> None:
         if self._roll_call:
             self._roll_call.leave()
+
+    def do_set_timeout(self, seconds: float) -> None:
+        assert self._roll_call
+        self._roll_call.timeout = seconds
 
     def do_skip(self) -> None:
         assert self._roll_call

@@ -1,10 +1,7 @@
-"""torch-xla's collectives on flat tensors of any dtype. Each builds one graph on every member.
-
-Flat operands have only one layout, so none needs pinning.
-"""
+"""torch-xla's collectives on flat tensors of any dtype. Each builds one graph on every member."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 import torch_xla.core.xla_model as xm
@@ -13,6 +10,7 @@ from torch import Tensor
 
 from commbackend import ReduceOp
 
+from ._replica_groups import Partition
 from ._words import fold_words, from_pairs, from_words, to_pairs, to_words
 
 _NATIVE_OPS = {
@@ -32,15 +30,13 @@ Reduce = Callable[[str, Tensor, float], Tensor]
 
 
 class Collectives:
-    def __init__(self, replicas: Sequence[int], rank: int, device: torch.device) -> None:
-        self._size = size = len(replicas)
-        others = sorted(set(range(xr.world_size())) - set(replicas))
-        #: XLA wants every replica in some group, and all but `all_reduce` want groups of one size.
-        self.is_regular = len(others) % size == 0
-        self._groups = [
-            list(replicas),
-            *(others[i : i + size] for i in range(0, len(others), size)),
-        ]
+    def __init__(
+        self, groups: Partition, size: int, rank: int, device: torch.device, pin_layout: bool
+    ) -> None:
+        """A flat operand has only one layout, but XLA wants all of a graph's pinned, or none."""
+        self._groups, self._size, self._pin_layout = groups, size, pin_layout
+        #: All but `all_reduce` want groups of one size.
+        self.is_regular = all(len(group) == size for group in groups)
         self._reduces_bfloat16 = xr.device_type() != "CPU"
         # Data and not a constant, so that the members' graphs are the same.
         self._own_row = (torch.arange(size, device="cpu") == rank).view(size, 1).to(device)
@@ -61,7 +57,7 @@ class Collectives:
 
     def all_gather(self, input: Tensor) -> Tensor:
         words = to_words(input)
-        if self.is_regular:
+        if self.is_regular and not self._pin_layout:  # torch-xla pins no all-gather either
             rows = xm.all_gather(words, 0, self._groups, pin_layout=False)
         else:
             rows = torch.where(self._own_row, words, torch.zeros_like(words)).view(-1)
@@ -70,7 +66,7 @@ class Collectives:
 
     def all_to_all(self, input: Tensor) -> Tensor:
         """For a regular group."""
-        rows = xm.all_to_all(to_words(input), 0, 0, self._size, self._groups, pin_layout=False)
+        rows = xm.all_to_all(to_words(input), 0, 0, self._size, self._groups, self._pin_layout)
         return from_words(rows, input)
 
     def _reduce(
@@ -95,13 +91,13 @@ class Collectives:
         return from_words(fold_words(move(words), self._size, op, not dtype.is_signed), input)
 
     def _all_reduce(self, kind: str, input: Tensor, scale: float) -> Tensor:
-        total: Tensor = xm.all_reduce(kind, input, scale, self._groups, pin_layout=False)
+        total: Tensor = xm.all_reduce(kind, input, scale, self._groups, self._pin_layout)
         return total
 
     def _reduce_scatter(self, kind: str, input: Tensor, scale: float) -> Tensor:
         # The next collective's zero is made from the first element, which must be finite.
         rows = torch.nn.functional.pad(input.view(self._size, -1), (1, 0)).view(-1)
         total: Tensor = xm.reduce_scatter(
-            kind, rows, scale, 0, self._size, self._groups, pin_layout=False
+            kind, rows, scale, 0, self._size, self._groups, pin_layout=self._pin_layout
         )
         return total[1:]

@@ -16,6 +16,8 @@ from torch_xla._internal import pjrt
 from commbackend import Backend, BackendUnavailableError, ConfigError
 from commbackend.plugin import Rendezvous
 
+from ._replica_groups import Partition, check_partition, infer_partition
+
 _store_of_threads = dist.HashStore()
 
 
@@ -52,7 +54,20 @@ def device() -> torch.device:
     return own
 
 
-def find_replicas(group: Backend) -> list[int]:
+def program_pins_layouts() -> bool:
+    """torch-xla's own functions do by default, but not its backend for torch.distributed."""
+    return not (dist.is_initialized() and "xla" in dist.get_backend())
+
+
+def replica_groups(group: Backend) -> Partition:
+    members, given = _find_replicas(group), group.options.get("replica_groups")
+    parents = group.parent and group.parent.options.get("replica_groups")
+    if given is None or (given == parents and members not in given):  # it was only inherited
+        return infer_partition(members, xr.world_size())
+    return check_partition(given, members, xr.world_size())
+
+
+def _find_replicas(group: Backend) -> list[int]:
     """Each member's number in XLA, which need not be its rank."""
     replicas: list[int] = group.share(xr.global_ordinal())
     worlds = group.share(xr.world_size())

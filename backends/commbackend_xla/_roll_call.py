@@ -7,6 +7,7 @@ from typing import Any
 
 import commbackend
 from commbackend import Backend, CommError, CommTimeoutError, MismatchError, PeerError
+from commbackend.plugin import require_same_call
 
 _VERDICT = "xla/verdict"
 
@@ -22,7 +23,7 @@ class RollCall:
     def __init__(self, group: Backend) -> None:
         """The members must meet once more before the first round."""
         self._store, self._rank, self._ranks = group.store, group.rank, group.ranks
-        self._name, self._timeout = group.group_name, group.timeout
+        self._name, self.timeout = group.group_name, group.timeout
         self._rounds = self._skips = 0
         self._store.compare_set(_VERDICT, "", json.dumps([0, None]))
         for number in (-2, -1):
@@ -62,7 +63,7 @@ class RollCall:
 
     def _wait(self, number: int, call: str) -> list[Any]:
         keys = [_key(number, rank) for rank in range(len(self._ranks))]
-        deadline, pause = time.monotonic() + self._timeout, 5e-5
+        deadline, pause = time.monotonic() + self.timeout, 5e-5
         while True:
             (passed, failure), *answers = map(json.loads, self._store.multi_get([_VERDICT, *keys]))
             if passed > number:
@@ -89,9 +90,10 @@ class RollCall:
         if absent := [rank for rank in self._ranks if rank not in calls]:
             text = f"{where} timed out waiting for {_names(absent)}"
             return CommTimeoutError(text, absent) if is_late else None
-        if len(set(calls.values())) > 1:
-            lines = "".join(f"\n  rank {rank}: {theirs}" for rank, theirs in calls.items())
-            return MismatchError(f"a call on group {self._name!r} differs between ranks{lines}")
+        try:
+            require_same_call(self._name, list(calls), list(map(str, calls.values())))
+        except MismatchError as error:
+            return error
         return None
 
     def _answer(self, number: int, call: str | None, note: Any = None) -> None:

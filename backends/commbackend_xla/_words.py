@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch_xla.core.xla_builder as xb
+import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.core.xla_op_registry import register
 
@@ -22,6 +23,10 @@ _INTEGER_OF = {"f16": "s16", "bf16": "s16", "f32": "s32", "f64": "s64"}
 def to_words(tensor: Tensor) -> Tensor:
     """Integers that hold the same bits."""
     tensor = _real(tensor)
+    if _is_two_floats(tensor):
+        high = tensor.float()
+        low = torch.where(high.isfinite(), tensor - high.double(), 0).float()
+        tensor = torch.stack([high, low], 1).view(-1)
     if tensor.is_floating_point():
         return _bitcast(tensor, to=_INTEGER_OF[xb.tensor_shape(tensor).dtype])  # type: ignore[no-any-return]
     return tensor.to(_STAND_INS.get(tensor.dtype, tensor.dtype))
@@ -29,8 +34,11 @@ def to_words(tensor: Tensor) -> Tensor:
 
 def from_words(words: Tensor, like: Tensor) -> Tensor:
     """Undoes `to_words(like)`, for any number of elements."""
-    if like.is_floating_point() or like.is_complex():
-        # Not from the dtype: a TPU holds float64 in 32 bits.
+    if _is_two_floats(_real(like)):
+        high, low = _bitcast(words, to="f32").view(-1, 2).double().unbind(1)
+        words = torch.where(low == 0, high, high + low)  # the sum would lose the sign of -0.0
+    elif like.is_floating_point() or like.is_complex():
+        # Not from the dtype: some devices hold float64 in 32 bits.
         words = _bitcast(words, to=xb.tensor_shape(_real(like)).dtype)
     return (from_pairs(words) if like.is_complex() else words).to(like.dtype)
 
@@ -46,6 +54,15 @@ def from_pairs(pairs: Tensor) -> Tensor:
 def fold_words(rows: Tensor, count: int, op: ReduceOp, is_unsigned: bool) -> Tensor:
     """Combines the `count` equal parts of `rows`."""
     return _fold(rows, count=count, op=op.name, is_unsigned=is_unsigned)  # type: ignore[no-any-return]
+
+
+def emulates_float64() -> bool:
+    """A TPU holds one as the sum of two float32, and so has no 64 bits to cast."""
+    return bool(xr.device_type() == "TPU")
+
+
+def _is_two_floats(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float64 and emulates_float64()
 
 
 def _real(tensor: Tensor) -> Tensor:

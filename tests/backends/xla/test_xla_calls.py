@@ -222,8 +222,28 @@ def a_step_is_one_graph_with_fused_collectives(world):
     text = graph(part, *grads)
     counts = [text.count(f" {op}(") for op in ("all-reduce", "all-gather", "reduce-scatter")]
     step()
-    same((counts, ranks), ([1, 1, 1], [0, 1, 2, 3]))
+    same((counts, ranks), ([2, 0, 1], [0, 1, 2, 3]))  # a pinned gather is an all-reduce
     same((grads[2].tolist(), part.tolist()), ([5] * 4, [20] * 2))
+
+
+@check("xla(lazy=true)")
+def one_graph_with_torch_xlas_own_collectives(world):
+    import torch_xla.core.xla_model as xm
+
+    unpinned = world.new_group(backend="xla(lazy=true, pin_layout=false)")
+    for group, pin_layout in ((world, True), (unpinned, False)):
+        weight = torch.nn.Parameter(on(world, [10.0, 20.0]))
+        loss = (weight * on(world, [world.rank + 1.0])).sum()
+        loss.backward()
+        xm.optimizer_step(torch.optim.SGD([weight], lr=2), pin_layout=pin_layout)
+        losses, part = on(world, [0.0] * SIZE), on(world, [0.0])
+        group.all_gather_single(losses, loss.detach().view(1))
+        group.all_to_all_single(swapped := torch.zeros_like(losses), losses)
+        group.reduce_scatter_single(part, losses)
+        group.all_reduce(part)
+        step()
+        same((weight.tolist(), part.tolist()), ([5, 15], [1200]))
+        same(swapped.tolist(), [30 * world.rank + 30] * SIZE)
 
 
 @check("xla(lazy=true)")
@@ -280,3 +300,80 @@ def run_checks(world, spec):
 @pytest.mark.parametrize("spec", CHECKS)
 def test_checks(spec):
     on_replicas(lambda world: run_checks(world, spec), SIZE, spec)
+
+
+def start_fsdp_step(world, pin_layout):
+    from torch_xla.distributed.fsdp import XlaFullyShardedDataParallel
+
+    model = torch.nn.Linear(512, 1, bias=False)
+    torch.nn.init.ones_(model.weight)
+    with ONE_AT_A_TIME:  # it syncs
+        model = XlaFullyShardedDataParallel(
+            model.to(world.device), pin_layout_in_collective_ops=pin_layout
+        )
+    loss = model(on(world, [[world.rank + 1.0] * 512])).view(1)
+    world.all_reduce(mean := loss.detach().clone(), ReduceOp.AVG)
+    loss.backward()
+    return mean, next(model.parameters()).grad
+
+
+def fsdp_step(world):
+    import torch_xla
+
+    results = start_fsdp_step(world, pin_layout=False)
+    with ONE_AT_A_TIME:  # a whole sync frees FSDP's buffers, which waits for the step to end
+        torch_xla._XLAC._xla_sync_multi(results, [], wait=False)
+    return [result.tolist() for result in results]
+
+
+def test_one_graph_with_torch_xlas_fsdp():
+    results = on_replicas(fsdp_step, SIZE, "xla(lazy=true, pin_layout=false)")
+    assert results == [[[1280], [2.5] * 128]] * SIZE
+
+
+def test_by_default_layouts_are_pinned_as_that_fsdp_pins_them():
+    """Its pinned gather differs by rank, which the CPU cannot run, so the graph is only read."""
+
+    def trace(world):
+        lines = graph(*start_fsdp_step(world, pin_layout=True)).splitlines()
+        sums = [line for line in lines if " all-reduce(" in line or " reduce-scatter(" in line]
+        return len(sums) > 2, all("constrain_layout=true" in line for line in sums)
+
+    assert on_replicas(trace, 2, "xla(lazy=true)") == [(True, True)] * 2
+
+
+def partitions_agree(world):
+    splits = {
+        "xla(lazy=true)": [[0, 3], [1, 4], [2, 5]],
+        "xla(lazy=true, pin_layout=false)": [[4, 2, 0], [5, 3, 1]],
+        "xla(lazy=true, replica_groups=0+5/1+3/2+4)": [[0, 5], [1, 3], [2, 4]],
+        "xla(lazy=true, replica_groups=0+5/1+2+3+4)": [[0, 5], [1, 2, 3, 4]],
+    }
+    for spec, parts in splits.items():
+        members = next(part for part in parts if world.rank in part)
+        group = world.new_group(members, backend=spec, sort_ranks=False)
+        group.all_reduce(total := on(world, [2.0**world.rank] * 2))
+        step()
+        same(total.tolist(), [sum(2**member for member in members)] * 2)
+    with pytest.raises(cb.ConfigError, match="each of the 6 replicas once"):
+        world.new_group(backend="xla(replica_groups=0+1)")
+
+
+def test_subgroups_of_any_shape_share_a_step():
+    on_replicas(partitions_agree, 6, "xla(lazy=true)")
+
+
+def test_float64_travels_as_a_tpu_holds_it():
+    values = torch.tensor([-0.0, math.inf, -(2.0**40) - 1, 1 + 2.0**-45], dtype=torch.float64)
+
+    def move(world):
+        from commbackend_xla import _words
+
+        _words.emulates_float64 = lambda: True
+        x = (values if world.rank == 1 else values * math.nan).to(world.device)
+        cb.broadcast(x, 1)
+        cb.all_gather_single(whole := x.new_zeros(8), x)
+        casts = [line for line in graph(_words.to_words(x)).splitlines() if "bitcast-c" in line]
+        return whole.cpu().view(torch.int64).tolist(), ["s32[8]" in line for line in casts]
+
+    assert on_replicas(move, 2) == [(values.view(torch.int64).tolist() * 2, [True])] * 2
