@@ -81,7 +81,9 @@ def contenders(specs: list[str], symmetric: bool, peers: planning.Names) -> list
     return found
 
 
-def take_turn(contender: Contender, cases: list[Case], ranks: int) -> list[Measurement]:
+def take_turn(
+    contender: Contender, cases: list[Case], ranks: int, seconds: float = TURN_SECONDS
+) -> list[Measurement]:
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = {"library": contender.library, "spec": contender.spec}
@@ -90,7 +92,7 @@ def take_turn(contender: Contender, cases: list[Case], ranks: int) -> list[Measu
         log = cleanup.enter_context((folder / "log").open("wb"))
         if contender.library == "deepspeed":
             cleanup.callback(tidy_after_deepspeed)
-        problem = wait_for(start(contender, ranks, folder, log, cleanup))
+        problem = wait_for(start(contender, ranks, folder, log, cleanup), seconds)
         if problem:
             output = (folder / "log").read_text(errors="replace")[-3000:]
             raise ContenderError(f"{contender.label} {problem}\n{output}")
@@ -107,7 +109,7 @@ def start(
     command = [str(python), str(RANK_SCRIPT), str(folder)]
     environment = os.environ | ENVIRONMENT | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
     if peer and peer.mpiexec_flags:
-        mpiexec = [str(python.with_name("mpiexec")), *peer.mpiexec_flags, "-n", str(ranks)]
+        mpiexec = [str(peer.mpiexec), *peer.mpiexec_flags, "-n", str(ranks)]
         command, environments = mpiexec + command, [environment]
     else:
         environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(ranks))
@@ -123,9 +125,9 @@ def start(
     return processes
 
 
-def wait_for(processes: list["subprocess.Popen[bytes]"]) -> str | None:
+def wait_for(processes: list["subprocess.Popen[bytes]"], seconds: float) -> str | None:
     """What went wrong, as soon as anything does."""
-    deadline = time.monotonic() + TURN_SECONDS
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         codes = [process.poll() for process in processes]
         if any(codes):
@@ -133,7 +135,7 @@ def wait_for(processes: list["subprocess.Popen[bytes]"]) -> str | None:
         if None not in codes:
             return None
         time.sleep(0.2)
-    return f"did not finish within {TURN_SECONDS} s"
+    return f"did not finish within {seconds:g} s"
 
 
 def tidy_after_deepspeed() -> None:

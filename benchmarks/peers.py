@@ -6,11 +6,13 @@ They go under $PEERS_DIR, by default ~/.cache/commbackend-peers.
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
 from importlib.metadata import distributions
+from importlib.util import find_spec
 from pathlib import Path
 
 _CACHE = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
@@ -39,6 +41,10 @@ class Peer:
         return self.home / "bin" / "python"
 
     @property
+    def mpiexec(self) -> Path:
+        return self.python.with_name("mpiexec")
+
+    @property
     def site_packages(self) -> Path:
         return Path(sysconfig.get_path("purelib", "posix_prefix", {"base": str(self.home)}))
 
@@ -63,6 +69,26 @@ class Peer:
         link = self.site_packages / "torch.pth"
         has_torch = not link.exists() or Path(link.read_text().strip(), "torch").is_dir()
         return self.version() is not None and self.python.exists() and has_torch
+
+
+class SystemMpi(Peer):
+    """The MPI on the PATH, through this interpreter's mpi4py."""
+
+    @property
+    def python(self) -> Path:
+        return Path(sys.executable)
+
+    @property
+    def mpiexec(self) -> Path:
+        return Path(shutil.which("mpiexec") or "mpiexec")
+
+    @classmethod
+    def find(cls) -> "SystemMpi | None":
+        if not shutil.which("mpiexec") or not find_spec("mpi4py"):
+            return None
+        banner = subprocess.run(["mpiexec", "--version"], capture_output=True, text=True).stdout
+        like = "impi-rt" if "Intel" in banner else "mpich" if "HYDRA" in banner else "openmpi"
+        return cls("mpi4py", f"{PEERS[like].label} (system)", PEERS[like].mpiexec_flags)
 
 
 PEERS = {
