@@ -1,6 +1,7 @@
 """Writes docs/support.md from results of `commbackend check`. That page has the commands."""
 
 import argparse
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -14,6 +15,7 @@ from commbackend.testing._cases import CASES
 from commbackend.testing._launch import launch
 
 ROOT = Path(__file__).parents[1]
+TARGET = ROOT / "docs" / "support.md"
 sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests" / "backends" / "xla")]
 
 # Where each backend's results come from, and the hardware that it has never run on.
@@ -30,7 +32,7 @@ BACKENDS = {
 PAGE = """\
 # What each backend supports
 
-`tests/support_table.py` writes this page from the results of
+`tests/support_table.py` writes the tables of ops on this page from the results of
 [`commbackend check`](command-line.md#commbackend-check).
 
 {origins}
@@ -49,7 +51,7 @@ The dtypes are {dtypes}. [Testing](testing.md) says what each row checks.
 
 {reasons}
 
-## Regenerating this page
+{claims}## Regenerating this page
 
 `mpi` and `xla` need their own environments, so their results are saved first. The script checks
 `shm`, `gloo` and `hybrid` itself, which needs root for the namespaces.
@@ -121,6 +123,7 @@ def page(reports):
         origins=tabulate(origins, ["Backend", "Checked on", "Has never run on"], "github"),
         table=tabulate(rows, ["Op or case", *(f"`{name}`" for name in BACKENDS)], "github"),
         dtypes=", ".join(dtypes),
+        claims=re.search(r"## Claims.*?\n(?=## )", TARGET.read_text(), re.DOTALL)[0],
         reasons=tabulate(reasons, ["Backend", "Lacks", "Because"], "github"),
     )
 
@@ -138,4 +141,4 @@ if __name__ == "__main__":
         parser.error(f"the saved results of {' and '.join(sorted(missing))} are missing")
     with tempfile.TemporaryDirectory() as folder:
         reports |= {report.backend: report for report in map(check.load, check_here(Path(folder)))}
-    (ROOT / "docs" / "support.md").write_text(page(reports))
+    TARGET.write_text(page(reports))

@@ -1,60 +1,14 @@
-"""NCCL and XCCL where there is a device, and their code on Gloo and CPU streams everywhere."""
+"""The results of calls on NCCL and XCCL, and the device that they take."""
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerator_rig import StreamGloo, on_nccl, rigs
 
 import commbackend as cb
-from commbackend import ReduceOp
-from commbackend._setup.registry import backend_class, unavailable_reason
-from commbackend_torch import TorchGlooBackend
-from commbackend_torch._accelerators import AcceleratorBackend
-
-
-class StreamGloo(TorchGlooBackend):
-    async_mode = "stream"
-
-
-class GroupingGloo:
-    """A Gloo process group with the one thing that it lacks of NCCL's: grouped calls."""
-
-    def __init__(self, *arguments):
-        self.group, self.works = dist.ProcessGroupGloo(*arguments), []
-
-    def __getattr__(self, name):
-        method = getattr(self.group, name)
-
-        def call(*arguments):
-            self.works.append(method(*arguments))
-            return self.works[-1]
-
-        return call
-
-    def _start_coalescing(self):
-        self.works = []
-
-    def _end_coalescing(self):
-        return GroupedWork(self.works)
-
-
-class GroupedWork:
-    def __init__(self, works):
-        self.works = works
-
-    def wait(self):
-        while self.works:
-            self.works.pop(0).wait()
-
-    def is_completed(self):
-        return not self.works
-
-
-class AcceleratorOnGloo(AcceleratorBackend):
-    def _bind_device(self):
-        return torch.device("cpu")
-
-    def _create_group(self, *arguments):
-        return GroupingGloo(*arguments)
+from commbackend import ReduceOp, nested
+from commbackend._cli import main
+from commbackend_torch._streamed import AcceleratorBackend
 
 
 def exercise(world):
@@ -132,61 +86,107 @@ def exercise(world):
             world.irecv(x)
 
 
-@pytest.mark.parametrize("cls", [StreamGloo, AcceleratorOnGloo])
-@pytest.mark.parametrize("size", [1, 3])
-def test_on_cpu_streams(processes, cls, size):
+@rigs()
+@pytest.mark.parametrize("size", [1, None])
+def test_every_kind_of_call(rig, size):
+    rig.run(lambda: exercise(cb.init()), size)
+
+
+def test_a_plugin_on_streams(processes):
     def rank():
-        cb.register_backend("streams", cls)
+        cb.register_backend("streams", StreamGloo)
         exercise(cb.init("streams"))
 
-    outcomes = processes(rank, size, stop_on_failure=True)
-    assert [(o.traceback, o.exit_code) for o in outcomes] == [("", 0)] * size
+    outcomes = processes(rank, 3, stop_on_failure=True)
+    assert [(o.traceback, o.exit_code) for o in outcomes] == [("", 0)] * 3
 
 
-@pytest.fixture(params=["nccl", "xccl"])
-def accelerator(request):
-    """The backend's name, and how many devices it has."""
-    if reason := unavailable_reason(request.param):
-        pytest.skip(reason)
-    runtime = torch.get_device_module(backend_class(request.param).device_types[0])
-    return request.param, runtime.device_count()
+@rigs(cpu_marks=pytest.mark.slow)
+def test_conformance(rig, tmp_path):
+    command = ["check", "--rounds", "1", "--json", str(tmp_path / "check.json")]
+    assert rig.run(lambda: main(command), timeout=240) == [0] * rig.size
 
 
-def test_on_devices(ranks, accelerator):
-    name, devices = accelerator
-    ranks(exercise, min(devices, 4), name, timeout=240)
+@rigs(cpu_marks=pytest.mark.slow)
+def test_bench_finds_no_wrong_element(rig):
+    command = ["bench", "-C", "all", "-b", "1K", "-e", "1M", "-f", "1024", "--batches", "1"]
+    assert rig.run(lambda: main([*command, "--iters", "2"])) == [0] * rig.size
 
 
-def test_symmetric_tensors(ranks, accelerator):
-    def rank(world):
-        x = world.symmetric_empty((2, 2), torch.float32).fill_(1)
-        world.all_reduce(x)
-        return x.device == world.device, x.tolist(), world.symmetric_empty(0).numel()
+@rigs()
+def test_at_first_contact_a_batch_meets_single_calls(rig):
+    def rank():
+        world = cb.init(timeout=30)
+        own = torch.full((3,), world.rank + 1.0, device=world.device)
+        other = torch.zeros_like(own)
+        if world.rank == 0:
+            batch = [cb.P2POp(cb.isend, own, 1), cb.P2POp(cb.irecv, other, 1)]
+            for work in world.batch_isend_irecv(batch):
+                work.wait()
+        else:
+            world.recv(other, 0)
+            world.send(own, 0)
+        return other.tolist()
 
-    name, devices = accelerator
-    size = min(devices, 4)
-    assert ranks(rank, size, name, timeout=240) == [(True, [[size] * 2] * 2, 0)] * size
+    rig.require_peers()
+    assert rig.run(rank, 2) == [[2] * 3, [1] * 3]
 
 
-def test_more_ranks_than_devices_is_refused(processes, accelerator):
-    name, devices = accelerator
-    for outcome in processes(lambda: cb.init(name), devices + 1, timeout=240):
+@rigs()
+def test_nested_helpers_and_symmetric_tensors(rig):
+    def rank():
+        world = cb.init()
+        device, size = world.device, world.size
+        batch = {"ids": torch.arange(world.rank + 1, device=device)}
+        gathered = nested.gather(batch)["ids"]
+        assert gathered.tolist() == [i for rank in range(size) for i in range(rank + 1)]
+        loss = nested.reduce({"loss": torch.tensor(world.rank + 1.0, device=device)}, "sum")["loss"]
+        assert loss.item() == size * (size + 1) / 2
+        state = nested.broadcast([torch.full((2,), world.rank + 7, device=device)])[0]
+        assert state.tolist() == [7, 7]
+        assert nested.gather_object([world.rank]) == list(range(size))
+        shared = world.symmetric_empty((2, 2), torch.float32).fill_(1)
+        world.all_reduce(shared)
+        assert world.symmetric_empty(0).numel() == 0
+        assert gathered.device == loss.device == state.device == shared.device == device
+        world.destroy_process_group()
+        assert shared.tolist() == [[size] * 2] * 2
+
+    rig.run(rank)
+
+
+@on_nccl
+def test_a_backend_for_each_device(rig):
+    def rank():
+        world = cb.init("cpu:shm,cuda:nccl")
+        on_host, on_gpu = torch.ones(2), torch.ones(2, device="cuda")
+        works = [dist.all_reduce(tensor, async_op=True) for tensor in (on_gpu, on_host)]
+        for work in works:
+            work.wait()
+        torch.cuda._sleep(500_000_000)
+        dist.barrier(device_ids=[on_gpu.device.index])
+        return world.get_backend(), on_host.tolist(), torch.cuda.current_stream().query()
+
+    assert rig.run(rank) == [("cpu:shm,cuda:nccl", [rig.size] * 2, True)] * rig.size
+
+
+@on_nccl
+def test_the_programs_device_and_options_stand(rig):
+    def rank():
+        device = torch.device("cuda", torch.cuda.device_count() - 1)
+        torch.cuda.set_device(device)
+        settings = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        settings.config.max_ctas = 3
+        dist.init_process_group("commbackend", device_id=device, pg_options=settings)
+        world = cb.get_world_group()
+        taken = world._group.options
+        return world.device == device, taken.is_high_priority_stream, taken.config.max_ctas
+
+    assert rig.run(rank, 1) == [(True, True, 3)]
+
+
+@on_nccl
+def test_more_ranks_than_devices_is_refused(rig, processes):
+    for outcome in processes(lambda: cb.init("nccl"), torch.cuda.device_count() + 1):
         assert isinstance(outcome.error, cb.BackendUnavailableError)
         assert "one rank per device" in str(outcome.error)
-
-
-@pytest.mark.parametrize("accelerator", ["nccl"], indirect=True)
-def test_the_host_waits_for_nothing(ranks, accelerator):
-    def rank(world):
-        x = torch.ones(4, device="cuda")
-        world.all_reduce(x)  # creates the communicator
-        world.all_reduce(x, async_op=True).wait()
-        world.barrier()
-        torch.cuda._sleep(2_000_000_000)
-        world.all_reduce(x)
-        work = world.all_reduce(x, async_op=True)
-        work.wait()
-        world.barrier(async_op=True)
-        return x.device.index, work.is_completed(), x.tolist()
-
-    assert ranks(rank, 1, "nccl", timeout=240) == [(0, False, [1] * 4)]

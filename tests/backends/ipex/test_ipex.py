@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from test_accelerators import GroupingGloo, exercise
+from accelerator_rig import GroupingGloo
+from test_accelerators import exercise
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -70,8 +71,8 @@ class XCCLOnGloo(TorchXCCLBackend):
         self.had_ipex = IPEX in sys.modules
         return torch.device("cpu")
 
-    def _create_group(self, *arguments):
-        return GroupingGloo(*arguments)
+    def _create_group(self, store, rank, size, timeout):
+        return GroupingGloo(store, rank, size, timeout)
 
 
 def test_only_xccl_imports_ipex_and_before_it_binds_a_device(processes):

@@ -1,0 +1,279 @@
+"""What NCCL and XCCL share. Calls are put on the current stream, and the host goes on."""
+
+import contextlib
+import functools
+import itertools
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.distributed import PrefixStore
+from torch.distributed import distributed_c10d as c10d
+
+from commbackend import CommError, ReduceOp
+from commbackend.plugin import Message, Transfer, parse_bool
+
+from ._adapter import TorchBackend, options, translate
+from ._communicator import Communicator, abort_together
+from ._devices import bind_device
+
+EXACT_OPS = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
+
+# torch's watchdog ends the process, so it comes after the waits that can raise.
+_WATCHDOG_MARGIN_SECONDS = 5.0
+# How long a rank that may be failing waits for its calls and its peers before it aborts.
+_EXIT_GRACE_SECONDS = 5.0
+
+
+class _Mode(threading.local):
+    host_waits = False
+    fusing = False  # within a grouped call, only the whole has a work to wait for
+
+
+class AcceleratorBackend(TorchBackend):
+    """A communicator is made at its first call, so an unused group takes no device memory.
+
+    Each pair of ranks gets one of its own for sends and receives. So the other ranks take no part,
+    a pending transfer holds up no collective, and a batch matches single calls.
+    """
+
+    priority = 100
+    async_mode = "stream"
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "tags": "NCCL and XCCL match messages by their order and have no tags; leave tag at 0",
+        "any_source": "NCCL and XCCL cannot receive from any source; pass src",
+    }
+    _float_ops: ClassVar[tuple[ReduceOp, ...]] = EXACT_OPS
+    _integer_ops = EXACT_OPS
+
+    def do_connect(self) -> None:
+        self._collectives = Communicator(PrefixStore("group", self.store), self.rank, self.size)
+        self._pairs: dict[int, _Pair] = {}
+        # A grouped call is state of the process group, which two threads must not share.
+        self._pairs_lock = threading.Lock()
+        self._mode = _Mode()
+        self._blocking_wait = parse_bool(os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or "0")
+        self.device = self._bind_device()
+        if "device_id" in self.options:  # to torch, that asks for a communicator now
+            self._open(self._collectives)
+
+    @property
+    def _group(self) -> Any:
+        return self._open(self._collectives)
+
+    @contextlib.contextmanager
+    def eager(self) -> Iterator[None]:
+        """The host is about to wait for the result. If it does so here, a failure can raise."""
+        outer, self._mode.host_waits = self._mode.host_waits, True
+        try:
+            yield
+        finally:
+            self._mode.host_waits = outer
+
+    def do_set_timeout(self, seconds: float) -> None:
+        for group in [each.group for each in self._communicators() if each.group is not None]:
+            setter = getattr(group, "set_timeout", None) or group._set_default_timeout
+            setter(self._watchdog_timeout())
+
+    def do_abort(self, cause: CommError) -> None:
+        abort_together(self._communicators())
+
+    def do_close(self) -> None:
+        """A shutdown waits for the peers, so a rank that may be failing gives them only a while."""
+        if not hasattr(self, "_pairs"):  # a subclass's `do_connect` failed first
+            return
+        abort_together([pair for pair in self._pairs.values() if pair.has_abandoned_transfer()])
+        live = [each for each in self._communicators() if each.group and not each.aborted]
+        for communicator in live:
+            communicator.announce_leaving()
+        # Exit handlers are not told the exit status.
+        if live and (sys.exc_info()[0] or not threading.main_thread().is_alive()):
+            self._abort_unless_all_leave(live)
+        for communicator in live:
+            if not communicator.aborted:
+                communicator.group.shutdown()
+        for communicator in self._communicators():
+            communicator.group, communicator.aborted = None, True
+
+    def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
+        return self.do_batch([Message(True, tensor, dst, tag)])[0]
+
+    def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
+        return self.do_batch([Message(False, tensor, src, tag)])[0]
+
+    def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
+        def peer_of(message: Message) -> int:
+            assert message.peer is not None
+            return message.peer
+
+        # A pair's first call blocks until both have made it. In ascending order no cycle can form.
+        by_peer = itertools.groupby(sorted(messages, key=peer_of), peer_of)
+        with _translated(), self._pairs_lock:
+            started = {peer: self._exchange(peer, list(batch)) for peer, batch in by_peer}
+        return [started[peer_of(message)] for message in messages]
+
+    def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._run(self._group.alltoall, outputs, inputs, options(c10d.AllToAllOptions))
+
+    def do_reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> None:
+        start = self._method("reduce_scatter_single", "_reduce_scatter_base")
+        self._run(start, output, input, options(c10d.ReduceScatterOptions, op))
+
+    def do_all_reduce_coalesced(self, tensors: Sequence[Tensor], op: ReduceOp) -> None:
+        self._fused(self.do_all_reduce, tensors, [op] * len(tensors))
+
+    def do_broadcast_coalesced(self, tensors: Sequence[Tensor], root: int) -> None:
+        self._fused(self.do_broadcast, tensors, [root] * len(tensors))
+
+    def do_all_gather_coalesced(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        self._fused(self.do_all_gather, outputs, inputs)
+
+    def do_reduce_scatter_coalesced(
+        self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: ReduceOp
+    ) -> None:
+        self._fused(self.do_reduce_scatter, outputs, inputs, [op] * len(inputs))
+
+    def _bind_device(self) -> torch.device:
+        return bind_device(self)
+
+    def _communicators(self) -> list[Communicator]:
+        return [self._collectives, *(pair for _, pair in sorted(self._pairs.items()))]
+
+    def _watchdog_timeout(self) -> timedelta:
+        return timedelta(seconds=min(self.timeout, 1e9) + _WATCHDOG_MARGIN_SECONDS)
+
+    def _open(self, communicator: Communicator) -> Any:
+        if communicator.group is None:
+            create = functools.partial(self._create_group, timeout=self._watchdog_timeout())
+            with _translated():
+                communicator.connect(create, self.timeout)
+        return communicator.group
+
+    def _abort_unless_all_leave(self, communicators: Sequence[Communicator]) -> None:
+        runtime = torch.get_device_module(self.device)
+        queued, deadline = runtime.Event(), time.monotonic() + _EXIT_GRACE_SECONDS
+        try:
+            queued.record(runtime.current_stream(self.device))
+            self._collectives.wait_until(queued.query, _EXIT_GRACE_SECONDS)
+            for each in communicators:
+                each.wait_until(each.everyone_is_leaving, deadline - time.monotonic())
+        except (OSError, RuntimeError):
+            abort_together(communicators)
+
+    def _run(self, start: Callable[..., Any], *arguments: Any) -> None:
+        """The last argument is the call's options."""
+        mode = self._mode
+        # Only an async call has a work to poll, and torch's watchdog sees no other grouped call.
+        if mode.fusing or mode.host_waits or self._blocking_wait:
+            arguments = (*arguments[:-1], _asynchronous(arguments[-1]))
+        super()._run(start, *arguments)
+
+    def _wait(self, work: Any) -> None:
+        if not self._mode.fusing:
+            self._finish(self._collectives, work)
+
+    def _finish(self, communicator: Communicator, work: Any) -> None:
+        if self._mode.host_waits or self._blocking_wait:
+            communicator.wait_until(work.is_completed, self.timeout)
+        communicator.raise_if_aborted()
+        work.wait()
+
+    def _fused(self, primitive: Callable[..., None], *columns: Sequence[Any]) -> None:
+        """Calls `primitive` with each row of arguments, in one launch."""
+
+        def calls() -> None:
+            self._mode.fusing = True
+            try:
+                for arguments in zip(*columns, strict=True):
+                    primitive(*arguments)
+            finally:
+                self._mode.fusing = False
+
+        super()._run(_grouped, self._group, calls)
+
+    def _exchange(self, peer: int, messages: Sequence[Message]) -> Transfer:
+        if peer not in self._pairs:
+            low, high = sorted((self.rank, peer))
+            store = PrefixStore(f"pair/{low}/{high}", self.store)
+            self._pairs[peer] = pair = _Pair(store, int(self.rank == high))
+            self._collectives.raise_if_aborted()  # an abort may have missed the new pair
+            self._open(pair)
+            pair.greet(self.device)
+        pair = self._pairs[peer]
+        transfer = _StreamTransfer(pair.post(messages), functools.partial(self._finish, pair))
+        pair.transfers.add(transfer)
+        return transfer
+
+
+class _Pair(Communicator):
+    def __init__(self, store: PrefixStore, rank: int) -> None:
+        super().__init__(store, rank, 2)
+        self.transfers: weakref.WeakSet[_StreamTransfer] = weakref.WeakSet()
+
+    def greet(self, device: torch.device) -> None:
+        """NCCL connects each direction at its first use, blocking the host until the peer does."""
+        there, back = torch.empty(2, dtype=torch.uint8, device=device).chunk(2)
+        self._greeting = self.post([Message(True, there, None, 0), Message(False, back, None, 0)])
+
+    def post(self, messages: Sequence[Message]) -> Any:
+        def calls() -> None:
+            for message in messages:
+                start = self.group.send if message.is_send else self.group.recv
+                start([message.tensor], 1 - self.rank, 0)
+
+        return _grouped(self.group, calls)
+
+    def has_abandoned_transfer(self) -> bool:
+        """Whether a shutdown would wait for a call that the peer may never make."""
+        return any(not transfer.waited and not transfer.poll() for transfer in self.transfers)
+
+
+class _StreamTransfer(Transfer):
+    def __init__(self, work: Any, finish: Callable[[Any], None]) -> None:
+        self._work, self._finish, self.waited = work, finish, False
+
+    def wait(self) -> None:
+        with _translated():
+            self._finish(self._work)
+        self.waited = True
+
+    def poll(self) -> bool:
+        # A query would invalidate the graph that is being captured.
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        return not capturing and bool(self._work.is_completed())
+
+
+def _grouped(group: Any, calls: Callable[[], None]) -> Any:
+    """Makes `calls` as one grouped call, and returns its work."""
+    group._start_coalescing()
+    try:
+        calls()
+    finally:
+        work = group._end_coalescing()
+    return work
+
+
+@functools.cache
+def _asynchronous(blocking: Any) -> Any:
+    """The same options, for a call on torch's own stream."""
+    result = type(blocking)()
+    for name in ("reduceOp", "rootRank"):
+        if hasattr(blocking, name):
+            setattr(result, name, getattr(blocking, name))
+    result.asyncOp = True
+    return result
+
+
+@contextlib.contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise translate(error) from error
