@@ -8,6 +8,7 @@ from ._api.functions import (
     all_gather_into_tensor,
     all_gather_object,
     all_gather_single,
+    all_gather_uneven,
     all_reduce,
     all_reduce_coalesced,
     all_to_all,
@@ -24,6 +25,7 @@ from ._api.functions import (
     isend,
     monitored_barrier,
     recv,
+    recv_object_list,
     reduce,
     reduce_scatter,
     reduce_scatter_coalesced,
@@ -32,6 +34,7 @@ from ._api.functions import (
     scatter,
     scatter_object_list,
     send,
+    send_object_list,
 )
 from ._api.groups import (
     abort,
@@ -97,6 +100,7 @@ __all__ = [
     "all_gather_into_tensor",
     "all_gather_object",
     "all_gather_single",
+    "all_gather_uneven",
     "all_reduce",
     "all_reduce_coalesced",
     "all_reduce_comm_off",
@@ -135,6 +139,7 @@ __all__ = [
     "new_group",
     "recorder",
     "recv",
+    "recv_object_list",
     "reduce",
     "reduce_comm_off",
     "reduce_scatter",
@@ -146,6 +151,7 @@ __all__ = [
     "scatter",
     "scatter_object_list",
     "send",
+    "send_object_list",
     "shrink",
     "zero_first",
 ]

@@ -126,6 +126,11 @@ def all_gather_single(
     return resolve(group).all_gather_single(output_tensor, input_tensor, async_op)
 
 
+def all_gather_uneven(tensor: Tensor, group: GroupLike = None) -> list[Tensor]:
+    """Every rank's `tensor`, in new tensors. No rank needs to know the others' shapes."""
+    return resolve(group).all_gather_uneven(tensor)
+
+
 def all_gather_coalesced(
     output_tensor_lists: Sequence[Tensor],
     input_tensor_list: Sequence[Tensor],
@@ -317,6 +322,30 @@ def scatter_object_list(
     resolve(group).scatter_object_list(
         scatter_object_output_list, scatter_object_input_list, src, group_src
     )
+
+
+def send_object_list(
+    object_list: list[Any],
+    dst: int | None = None,
+    group: GroupLike = None,
+    device: torch.device | None = None,
+    group_dst: int | None = None,
+    use_batch: bool = False,
+) -> None:
+    """Sends the objects, with tag 0. Neither `device` nor `use_batch` is needed."""
+    resolve(group).send_object_list(object_list, dst, device, group_dst, use_batch)
+
+
+def recv_object_list(
+    object_list: list[Any],
+    src: int | None = None,
+    group: GroupLike = None,
+    device: torch.device | None = None,
+    group_src: int | None = None,
+    use_batch: bool = False,
+) -> int:
+    """Fills `object_list` from `src`, or from any rank, and returns the sender's global rank."""
+    return resolve(group).recv_object_list(object_list, src, device, group_src, use_batch)
 
 
 def coalescing_manager(

@@ -105,6 +105,19 @@ class Backend(ObjectCollectives):
 
     all_gather_into_tensor = all_gather_single
 
+    def all_gather_uneven(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's `tensor`, in new tensors. No rank needs to know the others' shapes."""
+        dtype = dtype_name(
+            self._commbackend.checks["all_gather_uneven"].tensor(tensor, "tensor").dtype
+        )
+        calls, shapes = zip(
+            *from_each_rank(self, (f"all_gather_uneven({dtype})", [*tensor.shape])), strict=True
+        )
+        require_same_call(self.group_name, self.ranks, calls)
+        outputs = [tensor.new_empty(shape) for shape in shapes]
+        self.all_gather(outputs, tensor)
+        return outputs
+
     def all_gather_coalesced(
         self,
         output_tensor_lists: Sequence[Tensor],

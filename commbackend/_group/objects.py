@@ -79,6 +79,35 @@ class ObjectCollectives(Membership):
         received = exchange.all_to_all(incoming, payloads or [b""] * self.size)
         scatter_object_output_list[0] = loads(received[root])
 
+    def send_object_list(
+        self,
+        object_list: list[Any],
+        dst: int | None = None,
+        device: torch.device | None = None,
+        group_dst: int | None = None,
+        use_batch: bool = False,
+    ) -> None:
+        """Sends the objects, with tag 0. Neither `device` nor `use_batch` is needed."""
+        exchange = Exchange(self._commbackend, "send_object_list")
+        peer = exchange.checks.peer("dst", dst, group_dst)
+        exchange.send(exchange.checks.sequence(object_list, "object_list"), peer)
+
+    def recv_object_list(
+        self,
+        object_list: list[Any],
+        src: int | None = None,
+        device: torch.device | None = None,
+        group_src: int | None = None,
+        use_batch: bool = False,
+    ) -> int:
+        """Fills `object_list` from `src`, or from any rank, and returns the sender's global rank."""
+        exchange = Exchange(self._commbackend, "recv_object_list")
+        peer = None if src is None is group_src else exchange.checks.peer("src", src, group_src)
+        count = len(exchange.checks.sequence(object_list, "object_list"))
+        sender, payload = exchange.receive(count, peer)
+        object_list[:] = loads(payload)
+        return sender
+
 
 def from_each_rank(group: ObjectCollectives, value: T) -> list[T]:
     values = [value] * group.size

@@ -125,6 +125,8 @@ def right_calls(world):
     world.broadcast_object_list(["x" * 1000], 1)
     world.gather_object("x" * 1000 * r, None if r else [0, 0])
     world.scatter_object_list([0], [1, "x" * 1000])
+    (world.recv_object_list if r else world.send_object_list)([1], 1 - r)
+    world.all_gather_uneven(ones(r))
     with world.coalescing_manager(async_ops=True) as block:
         world.all_reduce(x)
         (world.irecv if r else world.isend)(ones(1), 1 - r)
@@ -148,7 +150,7 @@ def test_a_right_program_passes(ranks, spec):
     (x, gathered, seen), (_, _, seen_too) = ranks(right_calls, 2, spec)
     assert (x, gathered) == (12, [[1], [2, 2]])
     aliases = {"inference_all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"}
-    assert set(OPERATIONS) - seen - seen_too == aliases | {"batch_isend_irecv"}
+    assert set(OPERATIONS) - seen - seen_too == aliases | {"batch_isend_irecv", "all_gather_uneven"}
 
 
 def test_values_that_are_not_finite_name_their_rank(ranks):

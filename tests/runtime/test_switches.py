@@ -10,6 +10,7 @@ import commbackend as cb
 from commbackend._group.backend import OPERATIONS
 
 NEVER_OFF = {"all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"}
+NEVER_OFF |= {"send_object_list", "recv_object_list", "all_gather_uneven"}  # or its shapes
 
 
 def receive_batch(x, out):
