@@ -21,7 +21,7 @@ FAULTS ?= 1000
 CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_shared_world.py
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
-	test-xla test-ipex test-torch test-slow test-packaging
+	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu scaling reference
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
@@ -56,6 +56,16 @@ test-torch:
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
 	$(ENVIRONMENTS)/torch-$(TORCH)/bin/pytest $(ARGS)
 
+test-core:
+	$(MAKE) test-torch ARGS='$(CORE_TESTS) tests/c10d/test_like_gloo.py $(ARGS)'
+
+# These two build without a network, in the environment that the machine has.
+test-gpu:
+	tests/environments/gpu.sh $(ARGS)
+
+scaling:
+	benchmarks/scaling.sh $(ARGS)
+
 test-native:
 	for variant in thread address aarch64; do tests/native/run.sh $$variant build/native || exit; done
 
@@ -69,7 +79,12 @@ lint: $(PACKAGE)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python docs/reference.py | diff docs/reference.md - || { echo "run: make reference"; exit 1; }
 	git ls-files -z '*.cpp' '*.cc' '*.hpp' '*.h' | xargs -0r $(BIN)/clang-format --dry-run --Werror
+
+reference: $(PACKAGE)
+	$(BIN)/python docs/reference.py >docs/reference.md
 
 compare: $(PACKAGE)
 	$(BIN)/python benchmarks/peers.py

@@ -14,8 +14,11 @@ from .errors import UnsupportedError
 F = TypeVar("F", bound=Callable[..., Any])
 
 NEWEST_TESTED = "2.16"
+_RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 #: Whether a c10d backend can be written in Python.
-HAS_PYTHON_BACKENDS = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
+HAS_PYTHON_BACKENDS = _RELEASE >= (2, 14)
+#: Whether torch's wrapper around such a backend's handle passes on more than `wait` and its future.
+HOLDS_WHOLE_WORK = _RELEASE >= (2, 16)
 
 
 class _Missing:
@@ -62,6 +65,7 @@ group_named = find("torch._C:_distributed_c10d._resolve_process_group")
 graphs_take_pending_work = find(
     "torch._C:_distributed_c10d._allow_inflight_collective_as_graph_input"
 )
+register_work = find("torch._C:_distributed_c10d._register_work")
 backend_name_of = find("torch.distributed:ProcessGroup._get_backend_name")
 backend_on = find("torch.distributed:ProcessGroup._get_backend")
 devices_of = find("torch.distributed:ProcessGroup._device_types.fget")

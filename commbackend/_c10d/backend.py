@@ -1,5 +1,6 @@
 """The c10d backend, which torch's dispatcher reaches: from compiled graphs, tracers and modes."""
 
+import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,9 @@ from .._group.state import state_of
 from .._setup.subgroups import without_ranks
 from .bridge import NAME, Bridge, define_methods
 from .sharing import TORCH, as_default
+
+#: A thread that sets `work` to None finds there the handle of its next call, unwrapped.
+last_made = threading.local()
 
 
 class TorchBackend(C10dBackend):  # type: ignore[misc]
@@ -100,7 +104,10 @@ def _forward(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.
 
     def forward(self: TorchBackend, *arguments: Any, **keywords: Any) -> dist.Work:
         self._calls += is_collective
-        return method(self.bridge, *arguments, **keywords)
+        work = method(self.bridge, *arguments, **keywords)
+        if getattr(last_made, "work", False) is None:
+            last_made.work = work
+        return work
 
     return forward
 

@@ -4,6 +4,7 @@ The dispatcher costs ten times what a small exchange does. So a call on plain te
 watches goes straight to the bridge, and every other goes torch's own way, to `TorchBackend`.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -13,10 +14,11 @@ import torch.distributed as dist
 
 from .._base import torch_internals as internals
 from .._base.errors import CommError
-from .._base.torch_internals import count_dispatch_modes, is_profiling
+from .._base.torch_internals import count_dispatch_modes, is_profiling, uncompiled
 from .._group.state import state_of
-from .backend import TorchBackend, split
-from .bridge import Bridge, define_methods
+from .backend import TorchBackend, last_made, split
+from .bridge import METHODS, Bridge
+from .work import DONE
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
@@ -27,6 +29,7 @@ class DirectGroup(dist.ProcessGroup):
     def __init__(self, bridge: Bridge, store: dist.Store) -> None:
         self.bridge, self.backend = bridge, bridge.backend
         super().__init__(store, self.backend.rank, self.backend.size)
+        self._recent_counts: deque[dist.Work] = deque(maxlen=256)
         self._backends = {kind: TorchBackend(bridge, kind) for kind in self.backend.device_types}
         internals.set_default_backend(self, _CUSTOM)
         for kind, backend in self._backends.items():
@@ -57,6 +60,16 @@ class DirectGroup(dist.ProcessGroup):
         internals.set_group_description(group, group_desc or f"{self.group_desc}:split")
         return group
 
+    def _lend(self, work: Any, reduces: bool) -> None:
+        """Does for a pending call what the dispatcher would have."""
+        if internals.graphs_take_pending_work():
+            for tensor in work.outputs:
+                internals.register_work(tensor, work)
+        # Under `join`, DDP counts the ranks with an all-reduce of one number. Until the backward
+        # pass it keeps only the C++ half of the handle, whose `wait` alone would never return.
+        if reduces and (count := work.outputs[0]).numel() == 1 and count._base is None:
+            self._recent_counts.append(work)
+
     def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
         self._has_hooks_of_torch = True
         super().register_pre_hook(*arguments, **keywords)
@@ -70,17 +83,26 @@ def _direct(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.W
     def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> dist.Work:
         if not (count_dispatch_modes() or is_profiling() or self._has_hooks_of_torch):
             try:
-                return method(self.bridge, *arguments, **keywords)
+                work = method(self.bridge, *arguments, **keywords)
             except Exception as error:
                 if isinstance(error, CommError) or state_of(self.backend).health.failure:
                     raise
                 # Nothing was sent. It may be a subclass, a meta tensor or another overload, which
                 # torch deals with. If it is a mistake, the backend raises this error again.
-        return getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)  # type: ignore[no-any-return]
+            else:
+                if work is not DONE:
+                    self._lend(work, name == "allreduce")
+                return work
+        last_made.work = None
+        work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
+        ours = vars(last_made).pop("work", None)
+        return ours if ours and not internals.HOLDS_WHOLE_WORK else work
 
     # pybind11 runs the base class's method, and not this one again, if the caller has its name.
-    call.__code__ = call.__code__.replace(co_name=method.__name__)
+    call.__code__ = call.__code__.replace(co_name=name)
     return call
 
 
-define_methods(DirectGroup, _direct)
+# Not under the old names: torch's C++ maps those to the new, and would try both in a circle.
+for _name in METHODS:
+    setattr(DirectGroup, _name, uncompiled(_direct(_name, getattr(Bridge, _name))))

@@ -24,6 +24,10 @@ class BridgeWork(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         return self._work.wait(timeout) if timeout else self._work.wait_for(None)
 
+    @property
+    def outputs(self) -> list[Tensor]:
+        return self._work.result
+
     def synchronize(self) -> None:
         self.wait()
 

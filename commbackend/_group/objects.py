@@ -100,7 +100,7 @@ class ObjectCollectives(Membership):
         group_src: int | None = None,
         use_batch: bool = False,
     ) -> int:
-        """Fills `object_list` from `src`, or from any rank, and returns the sender's global rank."""
+        """Fills `object_list` from `src` or from any rank. Returns the sender's global rank."""
         exchange = Exchange(self._commbackend, "recv_object_list")
         peer = None if src is None is group_src else exchange.checks.peer("src", src, group_src)
         count = len(exchange.checks.sequence(object_list, "object_list"))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._base.arithmetic import ReduceOp
+from .._base.arithmetic import ReduceOp, flushes_denormals, keeping_denormals
 from .._base.dense import equal_parts, fill
 from .call import Action, Call, Op, Tensors, for_each_dtype
 from .checks import Checks
@@ -33,6 +33,9 @@ def _lowered(primitive: Callable[[Primitives, Tensors, Tensors, ReduceOp, Any], 
     def exchange(call: Call, outputs: Tensors, inputs: Tensors) -> None:
         engine, dtype, op = call.engine, inputs[0].dtype, call.reduce_op
         assert op
+        if flushes_denormals() and inputs[0].is_cpu:  # or one rank's mode would change the result
+            with keeping_denormals():
+                return exchange(call, outputs, inputs)
         if engine.can_reduce(dtype, op):
             return primitive(engine, outputs, inputs, op, call.root)
         plan = plan_reduction(engine, dtype, op)

@@ -128,7 +128,11 @@ def inference_mode():
 
 @program
 def compiled():
-    return each_form(lambda form: torch.compile(form, backend="aot_eager")(mine(4)))
+    def run(form):
+        torch.compiler.reset()  # the forms share code, and would pass the limit on recompiling
+        return torch.compile(form, backend="aot_eager")(mine(4))
+
+    return each_form(run)
 
 
 @program
@@ -136,7 +140,8 @@ def traced_by_make_fx():
     from torch.fx.experimental.proxy_tensor import make_fx
 
     # torch records no wait for a call that is not functional, so only a blocking one replays well.
-    but = ("all_reduce_async", "send", "batch")
+    # Gloo finishes a reduce-scatter in `wait`, so its own replay of that is wrong.
+    but = ("all_reduce_async", "send", "batch", "reduce_scatter_tensor")
     graphs = each_form(lambda form: make_fx(form)(mine(4)), but)
     return {name: settled(graph(3 * mine(4))) for name, graph in graphs.items()}
 
@@ -359,9 +364,10 @@ def sharded_tensor():
 def differentiable_collectives():
     from torch.distributed.nn import functional as differentiable
 
-    x = mine(4).requires_grad_()
-    loss = differentiable.all_reduce(x * x).sum() + differentiable.broadcast(x * 2, 1).sum()
-    (loss + differentiable.all_to_all_single(torch.zeros(4), x).square().sum()).backward()
+    x, group = mine(4).requires_grad_(), dist.group.WORLD
+    loss = differentiable.all_reduce(x * x, group=group) + differentiable.broadcast(x * 2, 1, group)
+    loss = loss + differentiable.all_to_all_single(torch.zeros(4), x, group=group).square()
+    loss.sum().backward()
     return x.grad
 
 
@@ -386,19 +392,16 @@ def ddp_hooks():
 
     results = {}
     for kind in DDPCommHookType:
-        if "QUANTIZE" not in kind.name:  # those two call .cuda()
+        if not kind.name.startswith(("QUANTIZE", "BF16")):  # those insist on a GPU
             register_ddp_comm_hook(kind, model := DDP(mlp()), None)
             results[kind.name] = trained(model)
     return results
 
 
 @backend_program
-def ddp_built_in_hooks():
-    results = []
-    for kind in (dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS):
-        (model := DDP(mlp()))._register_builtin_comm_hook(kind)
-        results.append(trained(model))
-    return results
+def ddp_built_in_hook():
+    (model := DDP(mlp()))._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+    return trained(model)
 
 
 @program

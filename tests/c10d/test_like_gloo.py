@@ -3,6 +3,7 @@
 import os
 import traceback
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -10,10 +11,10 @@ import torch.distributed as dist
 from programs import NEED_A_BACKEND, PROGRAMS, W
 from torch.utils._pytree import tree_map_only
 
-from commbackend._base.torch_internals import HAS_PYTHON_BACKENDS
+from commbackend._base.torch_internals import HAS_PYTHON_BACKENDS, HOLDS_WHOLE_WORK
 
 # Alone, torch's group is ours. Beside another backend, every call goes through the dispatcher.
-OURS = ["commbackend", *["cpu:commbackend,cuda:gloo"] * HAS_PYTHON_BACKENDS]
+OURS = ["commbackend", *["cpu:commbackend,cuda:gloo"] * HOLDS_WHOLE_WORK]
 NAMES = [name for name in PROGRAMS if HAS_PYTHON_BACKENDS or name not in NEED_A_BACKEND]
 
 
@@ -23,9 +24,8 @@ def run_all(backends, names):
     for backend in backends:
         for name in names:
             store = dist.PrefixStore(f"{backend}/{name}", launchers)
-            dist.init_process_group(
-                backend, store=store, rank=int(os.environ["RANK"]), world_size=W
-            )
+            rank, timeout = int(os.environ["RANK"]), timedelta(seconds=30)
+            dist.init_process_group(backend, None, timeout, W, rank, store)
             try:
                 result = tree_map_only(torch.Tensor, describe, PROGRAMS[name]())
                 dist.barrier()
@@ -33,8 +33,6 @@ def run_all(backends, names):
                 result = RuntimeError(traceback.format_exc())
             results[backend, name] = result
             dist.destroy_process_group()
-            if name == "compiled":
-                torch.compiler.reset()
     return results
 
 
