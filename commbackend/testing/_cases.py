@@ -219,6 +219,19 @@ def objects(r: Round) -> None:
         for name, expected in zip(got, (items, items, items * is_root, [own]), strict=True):
             if got[name] != expected:
                 r.findings.problems.append(f"{name} of about {length} bytes gave other objects")
+        if r.transfers and t.rank < 2:
+            note = [own, own] if t.rank else [None, None]
+            if t.rank:
+                group.send_object_list(note, group_dst=0)
+            else:
+                group.recv_object_list(note, group_src=1)
+            if note != [items[1]] * 2:
+                r.findings.problems.append(f"recv_object_list of {length} bytes gave other objects")
+    rows = [t.values((2 * peer, 3)) for peer in t.peers]
+    t.begin("all_gather_uneven")
+    for row, gathered in zip(rows, group.all_gather_uneven(t.input(rows[t.rank])), strict=True):
+        t.output(row).data.copy_(gathered)
+    t.verify()
 
 
 def message_order(r: Round) -> None:
