@@ -12,6 +12,7 @@ from commbackend import Backend, BackendUnavailableError, CommError, ReduceOp
 from commbackend.plugin import Message, Shortcuts, Transfer
 
 from . import _tuning
+from ._machine import own_placement
 
 try:
     from . import _core
@@ -20,6 +21,9 @@ try:
     _missing = None
 except ImportError as error:
     _missing = f"its C++ extension did not load ({error}); reinstall with a C++20 compiler"
+
+
+_LEAST_HEAP_BYTES = 32 << 10  # a smaller tensor would be staged anyway
 
 
 def simd_levels() -> list[str]:
@@ -46,18 +50,28 @@ class ShmBackend(Backend):
             raise BackendUnavailableError(
                 f"shm serves up to {_core.MAX_RANKS} ranks, not {self.size}"
             )
-        settings, crowded = _tuning.agree(self, simd_levels(), _core.MAX_LANES)
+        placement = own_placement(_core.cpu_quota())
+        settings, crowded = _tuning.agree(self, placement, simd_levels(), _core.MAX_LANES)
         tuning = _core.Tuning(route=_core.Route[settings.pop("route")], **settings)
 
-        memory = share_memory(
+        memory, heap = share_memory(
             self,
             self.share,
             tuning.region_bytes(self.size),
             reserved_bytes=_core.CONTROL_BYTES,
             needed_bytes=_core.CONTROL_BYTES + tuning.staging_bytes(self.size),
+            with_heap=self.size > 1,
         )
         self._native = _core.Group(
-            memory, self.rank, self.ranks, self.group_name, self.timeout, crowded, tuning, []
+            memory,
+            self.rank,
+            self.ranks,
+            self.group_name,
+            self.timeout,
+            crowded,
+            tuning,
+            placement["all_cpus"],
+            heap,
         )
         self._path = _core.NativePath(self._native)
 
@@ -171,9 +185,26 @@ class ShmBackend(Backend):
         source = _core.ANY_SOURCE if src is None else src
         return _ShmTransfer(self._native.start(False, tensor, source, tag, at_most))
 
+    def allocate(self, count: int, dtype: torch.dtype) -> Tensor:
+        """A flat tensor that peers read where it lies, or an ordinary one if the heap cannot serve.
+
+        It needs no peer. Its storage cannot be resized.
+        """
+        size = count * dtype.itemsize
+        block = self._native.allocate(size) if size >= _LEAST_HEAP_BYTES else None
+        if block is None:
+            return torch.empty(count, dtype=dtype, device="cpu")
+        return torch.frombuffer(block, dtype=dtype)
+
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         region_bytes = whole_pages(count * dtype.itemsize)
-        mapping = share_memory(self, self._share_by_objects, *[region_bytes] * 3)
+        mapping, _ = share_memory(
+            self,
+            self._share_by_objects,
+            region_bytes,
+            reserved_bytes=region_bytes,
+            needed_bytes=region_bytes,
+        )
         self._native.add_symmetric(mapping)
         region = (ctypes.c_char * region_bytes).from_address(mapping.address(self.rank))
         region.mapping = mapping  # type: ignore[attr-defined]  # the tensor keeps it alive

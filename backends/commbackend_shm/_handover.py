@@ -21,6 +21,7 @@ Ticket = Sequence[str]
 Share = Callable[[Any], list[Any]]
 
 _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
+_MOST_FILES = 2
 
 
 @contextlib.contextmanager
@@ -48,7 +49,7 @@ def fetch(ticket: Ticket, timeout: float) -> list[int]:
         if not _is_same_user(link):
             raise PermissionError("it belongs to another user")
         link.send(token.encode())
-        answer, fds, _, _ = socket.recv_fds(link, 1, 1)
+        answer, fds, _, _ = socket.recv_fds(link, 1, _MOST_FILES)
     for fd in fds:
         os.set_inheritable(fd, False)
     if not answer:

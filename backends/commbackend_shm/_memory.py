@@ -1,32 +1,44 @@
-"""Makes one memory file for a group, and reserves its pages so that no access can fault."""
+"""Makes a group's memory files, and reserves their pages so that no access can fault."""
 
 import contextlib
 import mmap
 import os
+import resource
 
 from commbackend import Backend, BackendUnavailableError
 
 from . import _core
 from ._handover import Share, fetch, offering
 
+# Of address space for one group's heap, so that hundreds of groups fit in a process.
+_MOST_HEAP_BYTES = 256 << 30
+
 
 def share_memory(
-    group: Backend, share: Share, region_bytes: int, reserved_bytes: int, needed_bytes: int
-) -> _core.Mapping:
+    group: Backend,
+    share: Share,
+    region_bytes: int,
+    *,
+    reserved_bytes: int,
+    needed_bytes: int,
+    with_heap: bool = False,
+) -> tuple[_core.Mapping, _core.Heap | None]:
     """Gives each rank its mapping of a file with a region per rank, or raises on every rank.
 
     The first `reserved_bytes` of a region get their pages now. There must be room for
-    `needed_bytes`, which the core reserves on first use.
+    `needed_bytes`, which the core reserves on first use. Every rank gets a heap, or none does.
     """
     need = f"{needed_bytes:,} bytes of shared memory for each of {group.size} ranks"
     with contextlib.ExitStack() as stack:
-        fd, ticket, problem = -1, None, None
+        fds: list[int] = []
+        stack.callback(lambda: [*map(os.close, fds)])
+        ticket, problem, heap = None, None, None
         if group.rank == 0:
             try:
                 _require_room(needed_bytes * group.size)
-                fd = _core.create_memory_file(region_bytes * group.size)
-                stack.callback(os.close, fd)
-                ticket = stack.enter_context(offering([fd]))
+                fds.append(_core.create_memory_file(region_bytes * group.size, "commbackend"))
+                fds += _create_heap_file(group.size) if with_heap else []
+                ticket = stack.enter_context(offering(fds))
             except (OSError, RuntimeError) as error:
                 problem = f"could not reserve {need}: {error}"
         answers = share([problem, ticket])
@@ -34,8 +46,8 @@ def share_memory(
 
         try:
             if group.rank != 0:
-                (fd,) = fetch(answers[0][1], group.timeout)
-                stack.callback(os.close, fd)
+                fds += fetch(answers[0][1], group.timeout)
+            fd, *heap_fds = fds
         except (OSError, ValueError) as error:
             problem = (
                 f"cannot reach the memory of rank {group.ranks[0]} ({error}). shm needs one host, "
@@ -48,8 +60,10 @@ def share_memory(
                 mapping = _core.Mapping(fd, group.size, region_bytes)
             except (OSError, RuntimeError, MemoryError) as error:
                 problem = f"could not reserve {need}: {error}"
-        _raise_problems(group, share(problem))
-        return mapping
+            heap = _map_heap(group, *heap_fds) if heap_fds else None
+        answers = share([problem, heap is not None])
+        _raise_problems(group, [problem for problem, _ in answers])
+        return mapping, heap if all(has_heap for _, has_heap in answers) else None
 
 
 def whole_pages(size: int) -> int:
@@ -60,6 +74,24 @@ def _require_room(size: int) -> None:
     # Reserving more than there is would wake an OOM killer instead of failing.
     if size > (available := _core.available_memory()):
         raise OSError(f"the host or the cgroup has only {available:,} bytes available")
+
+
+def _create_heap_file(ranks: int) -> list[int]:
+    """A sparse file, with an equal share of the available memory for each rank; or nothing."""
+    region_bytes = whole_pages(min(_core.available_memory(), _MOST_HEAP_BYTES) // ranks)
+    try:
+        return [_core.create_memory_file(region_bytes * ranks, "heap of commbackend")]
+    except RuntimeError:
+        return []
+
+
+def _map_heap(group: Backend, fd: int) -> _core.Heap | None:
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+        return None  # the address space is the program's to use
+    try:
+        return _core.Heap(fd, group.size, os.fstat(fd).st_size // group.size, group.rank)
+    except RuntimeError:
+        return None
 
 
 def _raise_problems(group: Backend, problems: list[str | None]) -> None:

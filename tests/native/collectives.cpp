@@ -1,5 +1,7 @@
 // Seeded random programs. Every value is a function of where it came from, so each rank can work
 // out what it should hold.
+#include <utility>
+
 #include "harness.h"
 #include "kernels/simd.h"
 
@@ -11,12 +13,14 @@ constexpr size_t kSymmetricBytes = 1 << 20;
 
 class Program {
  public:
-  Program(Group& group, int rank, WaitHooks& hooks, const Mapping* symmetric, size_t most)
+  Program(Group& group, int rank, WaitHooks& hooks, const Mapping* symmetric, Heap& heap,
+          size_t most)
       : group_(group),
         rank_(rank),
         size_(group.config().size()),
         hooks_(hooks),
         symmetric_(symmetric),
+        heap_(heap),
         most_(most),
         random_(size_) {}
 
@@ -32,8 +36,14 @@ class Program {
       // All ranks' inputs are symmetric, or none, or only some.
       const int choice = random_() % 4;
       use_symmetric_ = symmetric_ && (choice < 2 || (choice == 2 && rank_ % 2));
+      const int lenders = random_() % 4;  // likewise for their heaps
+      use_heap_ = lenders == 0 || (lenders == 1 && rank_ % 2 == call_ % 2);
       (this->*kCalls[random_() % std::size(kCalls)])();
       buffers_.clear();
+      for (const Span block : std::exchange(blocks_, {})) {
+        std::fill_n(block.data, block.size, byte{});  // a race, if a peer is still reading
+        heap_.free(block.data, block.size);
+      }
       lists_.clear();
     }
   }
@@ -47,7 +57,11 @@ class Program {
     return uneven_ ? mix(call_, from * 1024 + to) % (count_ + 1) : count_;
   }
 
-  Span blank(size_t count) { return span_of(buffers_.emplace_back(count)); }
+  Span blank(size_t count) {
+    if (byte* const block = use_heap_ ? heap_.allocate(4 * count) : nullptr)
+      return blocks_.emplace_back(Span{block, 4 * count});
+    return span_of(buffers_.emplace_back(count));
+  }
   Span source(size_t count) {
     if (!use_symmetric_) return blank(count);
     return {symmetric_->region(rank_) + 4 * rank_, 4 * count};
@@ -135,22 +149,25 @@ class Program {
   const int rank_, size_;
   WaitHooks& hooks_;
   const Mapping* symmetric_;
+  Heap& heap_;
   const size_t most_;
   std::mt19937 random_;  // in step on every rank
   int call_ = 0, root_ = 0;
   size_t count_ = 0;
-  bool uneven_ = false, use_symmetric_ = false;
+  bool uneven_ = false, use_symmetric_ = false, use_heap_ = false;
+  std::vector<Span> blocks_;
   std::deque<std::vector<uint32_t>> buffers_;
   std::deque<std::vector<Span>> lists_;
 };
 
-void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int calls) {
+void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int calls,
+                  bool spins = false) {
   tuning.simd = available_kernels().back()->name;
-  World world(size, tuning);
+  World world(size, tuning, 60, spins);
   const auto symmetric = with_symmetric ? new_memory(size, kSymmetricBytes) : nullptr;
   world.run([&](Group& group, int rank, WaitHooks& hooks) {
     if (symmetric) group.add_symmetric(symmetric);
-    Program(group, rank, hooks, symmetric.get(), most).run(calls);
+    Program(group, rank, hooks, symmetric.get(), *world.heaps[rank], most).run(calls);
   });
 }
 
@@ -182,8 +199,25 @@ TEST(symmetric_memory_is_read_in_place) {
   for (int size = 1; size <= 4; ++size) run_programs(size, tiny(1 + size % 2), true, 700, 150);
 }
 
+TEST(more_than_two_ranks_spin) {
+  for (const int size : {3, 4})
+    run_programs(size, tiny(size - 2), size == 4, 400, 60, /*spins=*/true);
+}
+
+TEST(domains_combine_their_flags) {
+  for (const std::vector<int>& domains : {std::vector{0, 0, 0}, {0, 1, 2}, {5, 3, 5, 3, 3, 9}}) {
+    for (const bool spins : {false, true}) {
+      Tuning tuning = tiny(1 + spins);
+      tuning.domains = domains;
+      run_programs(domains.size(), tuning, !spins, 400, spins ? 30 : 150, spins);
+    }
+  }
+}
+
 TEST(a_group_can_have_256_ranks) {
-  run_programs(256, {16 << 10, 64, 64, 1 << 20, 1 << 20, 1, ""}, false, 24, 12);
+  Tuning tuning{16 << 10, 64, 64, 1 << 20, 1 << 20, 1, ""};
+  for (int rank = 0; rank < 256; ++rank) tuning.domains.push_back(rank / 40);
+  run_programs(256, tuning, false, 24, 12);
 }
 
 }  // namespace

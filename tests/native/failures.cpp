@@ -26,6 +26,24 @@ TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
   }
 }
 
+TEST(a_mismatch_or_a_loss_within_a_domain_reaches_the_others) {
+  const Tuning tuning{.domains = {0, 0, 1, 1}};
+  for (const int odd : {2, 3}) {
+    World(4, tuning).run([&](Group& group, int rank, WaitHooks& hooks) {
+      if (rank == odd) group.skip();
+      CHECK(says(failure_of([&] { group.barrier(hooks); }),
+                 std::to_string(10 + odd) + ": barrier(), after comm_off"));
+    });
+    // The leader leaves after it has published its own flag, but before its summary.
+    World world(4, tuning);
+    if (odd == 2) world.groups[odd]->post({});
+    world.groups[odd].reset();
+    world.run([&](Group& group, int, WaitHooks& hooks) {
+      CHECK(failure_of([&] { group.barrier(hooks); }).ranks == std::vector{10 + odd});
+    });
+  }
+}
+
 TEST(an_all_to_all_names_the_pair_that_disagrees) {
   World(3).run([](Group& group, int rank, WaitHooks& hooks) {
     float in[3], out[4];
@@ -144,6 +162,22 @@ TEST(a_corrupt_header_or_failure_record_is_still_reported) {
     NoHooks hooks;
     const Failure failure = failure_of([&] { world.groups[0]->barrier(hooks); });
     CHECK(in_record ? failure.ranks.size() == kMaxRanks : says(failure, "an unreadable call"));
+  }
+}
+
+TEST(a_loan_out_of_bounds_is_not_followed) {
+  for (const uint64_t offset : {uint64_t{1} << 40, uint64_t{(16 << 20) - 4}}) {
+    World world(2);
+    std::vector<float> values(64 << 10);
+    RankControl& bad = Segment(world.memory, 2, {}).control(1);
+    Slot& slot = bad.lanes[0].slots[1];
+    slot.header = {Collective::kBroadcast, kType, {}, 1, values.size()};
+    slot.lends = true;
+    bad.loans[0] = offset;
+    slot.flag = 2;
+    NoHooks hooks;
+    const auto call = [&] { world.groups[0]->broadcast(span_of(values), kType, 1, hooks); };
+    CHECK(says(failure_of(call), "rank 11 named memory outside its heap"));
   }
 }
 

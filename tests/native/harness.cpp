@@ -8,6 +8,8 @@
 namespace shm::test {
 namespace {
 
+constexpr size_t kHeapBytes = 16 << 20;
+
 auto& tests() {
   static std::vector<std::pair<const char*, void (*)()>> all;
   return all;
@@ -32,13 +34,22 @@ std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
   return memory;
 }
 
-World::World(int size, Tuning tuning, double timeout)
+World::World(int size, Tuning tuning, double timeout, bool spins)
     : memory(new_memory(size, Layout(size, tuning).region_bytes())) {
-  Config config{
-      0, std::vector<int>(size), "test", std::chrono::duration<double>(timeout), size > 2, tuning};
+  Config config{0,
+                std::vector<int>(size),
+                "test",
+                std::chrono::duration<double>(timeout),
+                size > 2 && !spins,
+                tuning};
   std::iota(config.global_ranks.begin(), config.global_ranks.end(), 10);
-  for (; config.rank < size; ++config.rank)
-    groups.push_back(std::make_unique<Group>(memory, config));
+  const int fd = create_memory_file(size * kHeapBytes);
+  const auto heap_memory = std::make_shared<Mapping>(fd, size, kHeapBytes);
+  for (; config.rank < size; ++config.rank) {
+    heaps.push_back(std::make_shared<Heap>(heap_memory, fd, config.rank));
+    groups.push_back(std::make_unique<Group>(memory, config, heaps.back()));
+  }
+  close(fd);
 }
 
 void World::run(const std::function<void(Group&, int, WaitHooks&)>& body) {

@@ -22,13 +22,15 @@ bool add_test(const char* name, void (*body)());
 std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes);
 
 // Groups for every rank. They use one mapping, since the sanitizers know memory by its address.
+// With `spins`, even three or more wait as if each had a core.
 struct World {
-  explicit World(int size, Tuning tuning = {}, double timeout = 60);
+  explicit World(int size, Tuning tuning = {}, double timeout = 60, bool spins = false);
 
   // Runs `body` for each rank on a thread of its own.
   void run(const std::function<void(Group& group, int rank, WaitHooks& hooks)>& body);
 
   std::shared_ptr<Mapping> memory;
+  std::vector<std::shared_ptr<Heap>> heaps;
   std::vector<std::unique_ptr<Group>> groups;
 };
 

@@ -72,7 +72,7 @@ void compare_on_random_bits(const Kernels& kernels, DType dtype) {
     const Reducer reduce = kernels.reducer(dtype, ReduceOp(code));
     CHECK(!reduce == (std::is_floating_point_v<Wide> && ReduceOp(code) >= kAnd));
     for (size_t round = 0; reduce && round < 40; ++round) {
-      std::vector inputs(1 + round % 5, std::vector<T>(random() % 200));
+      std::vector inputs(1 + round % 5, std::vector<T>(random() % (round % 2 ? 200 : 600)));
       for (auto& input : inputs) {
         for (T& value : input) {
           const uint64_t bits = random();

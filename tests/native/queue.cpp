@@ -26,8 +26,9 @@ struct Case {
                                                   : sum(place));
     }
     output = splits || joins ? std::vector<uint32_t>(expected.size()) : input;
-    call = {collective, DType::kUInt32, {}, false, collective == kBroadcast ? 0 : kEveryRank, {},
-            {}};
+    call.collective = collective;
+    call.dtype = DType::kUInt32;
+    if (collective == kBroadcast) call.root = 0;
     call.outputs.push_back(span_of(output));
     call.inputs.push_back(span_of(splits || joins ? input : output));
   }
@@ -38,8 +39,9 @@ struct Case {
 
 TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
   constexpr Collective kKinds[] = {kAllReduce, kBroadcast, kAllGather, kReduceScatter, kAllToAll};
-  for (const int size : {1, 2, 3}) {
-    World(size).run([&](Group& group, int rank, WaitHooks& hooks) {
+  for (const int size : {1, 2, 3, 4}) {
+    const Tuning tuning{.domains = size == 4 ? std::vector{0, 0, 1, 1} : std::vector<int>()};
+    World(size, tuning).run([&](Group& group, int rank, WaitHooks& hooks) {
       CallQueue queue(group);
       std::mt19937 common(size), own(rank);
       std::deque<Case> cases;

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "harness.h"
 
 namespace shm::test {
@@ -88,6 +90,30 @@ TEST(unmatched_eager_messages_are_bounded_and_outlive_their_sender) {
       CHECK(values[0] == index);
     }
     CHECK(says(failure_of(receive), "rank 10 had left"));
+  }
+}
+
+TEST(a_message_in_the_heap_is_copied_from_there_while_its_sender_stays) {
+  for (const bool stays : {true, false}) {
+    World world(2);
+    NoHooks hooks;
+    std::vector<uint32_t> expected(300'001), got(expected.size());
+    std::iota(expected.begin(), expected.end(), 1);
+    const Span lent{world.heaps[0]->allocate(4 * expected.size()), 4 * expected.size()};
+    std::memcpy(lent.data, expected.data(), lent.size);
+    const auto send = world.groups[0]->p2p().start({true, lent, kType, 1, 0}, hooks);
+    CHECK(Segment(world.memory, 2, {}).ring(0, 1).slots[0].message.kind == ControlMessage::kLoan);
+    if (!stays) world.groups[0].reset();
+    P2PEngine& p2p = world.groups[1]->p2p();
+    const auto receive = [&] {
+      p2p.wait(*p2p.start({false, span_of(got), kType, 0, 0}, hooks), hooks);
+    };
+    if (stays) {
+      receive();
+      CHECK(got == expected && world.groups[0]->p2p().wait(*send, hooks));
+    } else {
+      CHECK(says(failure_of(receive), "rank 10 had left"));
+    }
   }
 }
 

@@ -24,7 +24,7 @@ import commbackend as cb
 from commbackend.testing._launch import launch
 
 SIGNALS = {"kill": signal.SIGKILL, "interrupt": signal.SIGINT, "stop": signal.SIGSTOP}
-OPTIONS = ["", "chunk=256,one_shot=128", "threads=2,lane=4KiB", "stream=0"]
+OPTIONS = ["", "chunk=256,one_shot=128", "threads=2,lane=4KiB", "stream=0", "domains=2"]
 
 
 @dataclass(frozen=True)
@@ -76,11 +76,13 @@ def signal_after(number, seconds, every=0.0):
 def start_call(group, scratch, rng):
     """Starts one random call. Returns its handle, its output and what that must become."""
     rank, size = group.rank, group.size
-    count, salt = size * rng.choice([0, 1, 7, 300, 5000]), rng.randrange(1000)
+    count, salt = size * rng.choice([0, 1, 7, 300, 5000, 20_000]), rng.randrange(1000)
     root, async_op = rng.randrange(size), rng.random() < 0.4
     inputs = [torch.arange(count) * (r + 1) + salt for r in range(size)]
     own, total = inputs[rank].clone(), sum(inputs)
-    op = rng.randrange(9)
+    lenders, op = rng.choice([[], range(size), [root]]), rng.randrange(16)
+    if rank in lenders:
+        own = group.allocate(count, own.dtype).copy_(own)
     if op == 0:
         return group.all_reduce(own, async_op=async_op), own, total
     if op == 1:
@@ -105,8 +107,40 @@ def start_call(group, scratch, rng):
             for part in own.tensor_split(3):
                 group.all_reduce(part)
         return block, own, total
-    group.isend(inputs[rank], group_dst=(rank + 1) % size, tag=salt)
-    return group.irecv(own, group_src=(rank - 1) % size, tag=salt), own, inputs[rank - 1]
+    if op == 8:
+        return group.barrier(async_op), own, inputs[rank]
+    if op == 9:
+        out = own.new_zeros(size, count)
+        if rank != root:
+            return group.gather(own, None, None, async_op, root), own, inputs[rank]
+        return group.gather(own, [*out], None, async_op, root), out, torch.stack(inputs)
+    if op == 10:
+        out, parts = own.new_zeros(count // size), own.tensor_split(size) if rank == root else None
+        work = group.scatter(out, parts, None, async_op, root)
+        return work, out, inputs[root].tensor_split(size)[rank]
+    if op == 11:
+        out, lengths = own.new_zeros(count), [len(part) for part in own.tensor_split(size + 1)]
+        lengths[:2] = [sum(lengths[:2])]
+        work = group.all_gather(out.split(lengths), own.split(lengths)[rank], async_op)
+        return work, out, torch.cat([inputs[r].split(lengths)[r] for r in range(size)])
+    if op == 12:
+        lengths = [count if peer == size - 1 - rank else 0 for peer in range(size)]
+        out = own * 0
+        return group.all_to_all_single(out, own, lengths, lengths, async_op), out, inputs[-1 - rank]
+    if op == 13:
+        out = own.new_zeros(2, size * count)
+        work = group.all_gather_coalesced([*out], [own, own], async_op)
+        return work, out, torch.cat(inputs).expand(2, -1)
+    if op == 14:  # a blocking message round the ring
+        if rank == 0:
+            group.send(own, group_dst=1, tag=1000)
+        group.recv(own, tag=1000)
+        if rank:
+            group.send(own, group_dst=(rank + 1) % size, tag=1000)
+        return None, own, inputs[0]
+    group.isend(own, group_dst=(rank + 1) % size, tag=salt)
+    out = own * 0
+    return group.irecv(out, group_src=(rank - 1) % size, tag=salt), out, inputs[rank - 1]
 
 
 def call_until_failure(groups, seed, before_call):
@@ -137,7 +171,7 @@ def run_rank(plan):
         groups = [
             world.new_group(ranks, timeout=1 if plan.fault == "stop" else 30) for ranks in sets
         ]
-        return [(group, group.symmetric_empty(20_000, torch.int64)) for group in groups]
+        return [(group, group.symmetric_empty(80_000, torch.int64)) for group in groups]
 
     mine, other, endings = groups_for_a_thread(), groups_for_a_thread(), []
 

@@ -205,7 +205,9 @@ def test_it_passes_on_under_a_tracer_in_anothers_block_and_after_a_failure(ranks
 
         with TorchDispatchMode():
             ask()
-        torch.jit.trace(ask, torch.ones(1), check_trace=False)
+        if hasattr(torch.jit, "trace"):  # torch 2.16 has dropped it
+            torch.jit.trace(ask, torch.ones(1), check_trace=False)
+            assert answers.pop() == DECLINED
         entries.open_block()
         (thread := threading.Thread(target=ask)).start()
         thread.join()
@@ -220,7 +222,7 @@ def test_it_passes_on_under_a_tracer_in_anothers_block_and_after_a_failure(ranks
         ask()
         return answers
 
-    assert ranks(rank, 1, "shm") == [[DECLINED] * 4 + [None, DECLINED]]
+    assert ranks(rank, 1, "shm") == [[DECLINED] * 3 + [None, DECLINED]]
 
 
 def test_bytes_are_gathered_as_a_tensor_of_them_would_be(ranks):
@@ -258,6 +260,38 @@ def test_a_call_that_nobody_waits_for_ends_and_lets_go_of_its_tensor(ranks, coun
             eventually(lambda: memory[:, -1].tolist() == [2, 1, 1])  # noqa: B023
             eventually(lambda: not any(ref() is not None for ref in alive))  # noqa: B023
         return True
+
+    assert ranks(rank, 2, "shm") == [True] * 2
+
+
+@pytest.mark.parametrize("count", [1, 1 << 24])  # memory of this size goes back to the kernel
+def test_a_storage_can_be_resized_to_nothing_while_a_call_is_pending(ranks, count):
+    def rank(world):
+        entries, peer = Entries(world.new_group()), 1 - world.rank
+        tensors = [torch.ones(count) for _ in range(3)]
+        if world.rank:
+            world.barrier()
+        handles = [
+            entries.all_reduce(tensors[0], SUM, True),
+            entries.recv(tensors[1].zero_(), 0, peer, None, True),
+            entries.send(tensors[2], 0, peer, None, True),
+        ]
+        if not world.rank:
+            for tensor in tensors:
+                tensor.untyped_storage().resize_(0)
+            tensors = [torch.full([count], 7.0) for _ in range(3)]  # may take the freed memory
+            world.barrier()
+        assert all(handle.wait() for handle in handles)
+        return [(tensor.min().item(), tensor.max().item()) for tensor in tensors]
+
+    assert ranks(rank, 2, "shm") == [[(7, 7)] * 3, [(2, 2), (1, 1), (1, 1)]]
+
+
+def test_a_pending_call_leaves_a_shared_tensor_shared(ranks):
+    def rank(world):
+        tensor = torch.ones(LARGE).share_memory_()
+        Entries(world).all_reduce(tensor, SUM, True).wait()
+        return tensor.is_shared()
 
     assert ranks(rank, 2, "shm") == [True] * 2
 

@@ -1,6 +1,7 @@
 """What is particular to shm: its options, its memory, its threads and who may attach."""
 
 import gc
+import itertools
 import os
 import re
 import threading
@@ -9,14 +10,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from usage import reserved_bytes
 
 import commbackend as cb
-from commbackend_shm import _handover, _tuning
+from commbackend_shm import _handover
 
 
 def shared_bytes():
     """The size of this process's mappings of the groups' memory files."""
-    spans = re.findall(r"^(\w+)-(\w+) .*memfd:", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    spans = re.findall(
+        r"^(\w+)-(\w+) .*memfd:commbackend", Path("/proc/self/maps").read_text(), re.MULTILINE
+    )
     return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
@@ -41,6 +45,7 @@ def test_the_bits_depend_on_no_option_and_no_tier(ranks, dtype):
             "chunk=192,one_shot=0,stream=0",
             "simd=baseline",
             "route=memory",
+            "domains=2",
             "threads=3,lane=1KiB",
             f"threads={2 + world.rank},lane=1KiB",
         ):
@@ -55,18 +60,38 @@ def test_the_bits_depend_on_no_option_and_no_tier(ranks, dtype):
         assert all(torch.equal(result, (a + b + c).to(dtype)) for result in results)
 
 
-@pytest.mark.parametrize(
-    ("affinities", "shares"),
-    [
-        ([[0, 1], [0, 1]], [1, 1]),
-        ([[0, 1]] * 4, [0.5] * 4),
-        ([range(8), range(8, 16)], [8, 8]),
-        ([[0], [0, 1, 2]], [0.5, 2.5]),
-        ([range(3)] * 3, [1, 1, 1]),
-    ],
-)
-def test_a_ranks_share_of_the_cores(affinities, shares):
-    assert _tuning._core_shares(affinities) == shares
+def test_a_rank_that_flushes_denormals_gets_the_same_bits(ranks):
+    def rank(world):
+        tensors = [torch.full([count], 1e-40) for count in (3, 300_000)]
+        torch.set_flush_denormal(world.rank == 1)
+        try:
+            group = world.new_group(backend="shm(threads=2,lane=4KiB)")
+            for tensor in tensors:
+                group.all_reduce(tensor)
+                group.all_reduce(tensor, async_op=True).get_future().wait()
+            still_flushes = (tensors[0] * 2).view(torch.int32)[0].item() == 0
+        finally:
+            torch.set_flush_denormal(False)
+        return torch.cat(tensors).view(torch.int32).unique().tolist(), still_flushes
+
+    bits = [4 * torch.tensor(1e-40).view(torch.int32).item()]
+    assert ranks(rank, 2, "shm") == [(bits, False), (bits, True)]
+
+
+def test_a_group_reserves_only_what_it_uses(ranks):
+    def rank(world):
+        sizes, tensor = [reserved_bytes()], torch.ones(1000)
+        groups = [world.new_group() for _ in range(4)]
+        for use in (
+            lambda: [group.barrier() for group in groups],
+            lambda: groups[0].all_reduce(tensor),
+            lambda: groups[1].recv(tensor, 0) if world.rank else groups[1].send(tensor, 1),
+        ):
+            use()
+            sizes.append(reserved_bytes())
+        return [after - before >= 512 << 10 for before, after in itertools.pairwise(sizes)]
+
+    assert ranks(rank, 2, "shm") == [[False, True, True], [False, True, False]]
 
 
 def test_bad_options_raise_on_every_rank(ranks):

@@ -25,6 +25,7 @@ struct Tuning {
   int lanes = 1;
   std::string simd = "baseline";
   Route route = Route::kAuto;
+  std::vector<int> domains = {};  // by rank, equal for those that share a cache; or none at all
 };
 
 struct Config {

@@ -13,8 +13,8 @@
 
 namespace shm {
 
-int create_memory_file(size_t bytes) {
-  const int fd = memfd_create("commbackend", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+int create_memory_file(size_t bytes, const char* name) {
+  const int fd = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
   if (fd >= 0 && fchmod(fd, 0600) == 0 && ftruncate(fd, bytes) == 0 &&
       fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0) {
     return fd;
@@ -53,6 +53,8 @@ Mapping::Mapping(int fd, int regions, size_t region_bytes)
 }
 
 Mapping::~Mapping() { munmap(base_, total_bytes_); }
+
+void Mapping::leave_out_of_dumps() { madvise(base_, total_bytes_, MADV_DONTDUMP); }
 
 void Mapping::hide_from_children() { madvise(base_, total_bytes_, MADV_DONTFORK); }
 

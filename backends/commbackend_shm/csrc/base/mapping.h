@@ -5,7 +5,7 @@
 namespace shm {
 
 // A nameless file of zeros whose size is sealed. The caller closes it.
-int create_memory_file(size_t bytes);
+int create_memory_file(size_t bytes, const char* name = "commbackend");
 
 // Gives the pages of a sparse memory file that `span` touches their memory, so that no access can
 // fault. Throws if that would wake an OOM killer, supposing that `ranks` do the same at once.
@@ -26,6 +26,8 @@ class Mapping {
 
   // Keeps a forked child, such as a data loader, from holding the memory after the group's end.
   void hide_from_children();
+  // Dumping a sparse file's core would allocate all its pages.
+  void leave_out_of_dumps();
 
  private:
   int regions_;

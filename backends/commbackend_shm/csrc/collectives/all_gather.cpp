@@ -10,20 +10,20 @@ void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, 
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
     Channel& channel = lane.channel;
     do {
-      const size_t width = std::min(chunk_bytes_, end - at);
+      const size_t width = step_bytes(chunk_bytes_, end - at);
       const Span part = offer.clip(at, width);
       const auto keep_own = [&] { lane.copy(output(rank_).clip(at, width), part.data, policy); };
       // In the first step nothing is written before the ranks' calls are known to agree.
       const bool early = !channel.announcing();
       const auto fill = [&] {
-        lane.stage(channel.outbox(rank_, width), part, policy);
+        if (!call_.lends) lane.stage(channel.outbox(rank_, width), part, policy);
         if (early) keep_own();
       };
-      if (!lane.step(width, /*reduces=*/false, fill)) return;
+      if (!lane.step(width, /*reduces=*/false, fill, width)) return;
       if (!early) keep_own();
       for (int hop = 1; hop < size_; ++hop) {
         const int peer = peer_at(hop);
-        lane.unstage(output(peer).clip(at, width), channel.outbox(peer, width), policy,
+        lane.receive(output(peer).clip(at, width), peer, at, channel.outbox(peer, width), policy,
                      /*one_way=*/!offer.size);
       }
       at += width;
@@ -37,7 +37,7 @@ void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, 
     }
   };
 
-  run(longest, shared, staged, direct);
+  run(longest, shared, [&](int) { return offer; }, staged, direct);
 }
 
 void Group::all_gather(Parts outputs, Span input, DType dtype, WaitHooks& hooks) {

@@ -5,12 +5,31 @@
 // tiny one rides in the flag's own cache line.
 //
 // Two-shot, a chunk at a time so that staging stays in cache: each rank owns a slice of the chunk.
-// It publishes the slices that others own, reduces its own, and publishes the result.
+// It publishes the slices that others own, reduces its own, and publishes the result. A pair
+// needs two rounds of flags for that. More ranks publish a result with the next chunk's slices, and
+// so need one.
 //
-// Direct, for symmetric memory: each rank reduces its slice straight from its peers' tensors.
+// Direct, where every tensor is symmetric or lent: each rank reduces its slice straight from its
+// peers' tensors.
+#include <utility>
+
 #include "collectives/group.h"
 
 namespace shm {
+namespace {
+
+struct Chunk {
+  Chunk() = default;
+  Chunk(Span data, int ranks)
+      : data(data), width(round_up((data.size + ranks - 1) / ranks, kLineBytes)) {}
+
+  Span slice(int owner) const { return data.clip(owner * width, width); }
+
+  Span data;
+  size_t width = 0;
+};
+
+}  // namespace
 
 void Group::all_reduce(Span data, DType dtype, ReduceOp op, WaitHooks& hooks) {
   const Reducer reduce = reducer(dtype, op);
@@ -35,7 +54,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
     const auto fill = [&] {
       if (root != rank_) copy_now(channel.outbox(rank_, data.size), data.data, data.size);
     };
-    if (!lanes_[0].step(0, /*reduces=*/true, fill) || !keeps_result) return;
+    if (!lanes_[0].step(0, /*reduces=*/true, fill, data.size) || !keeps_result) return;
     for (int rank = 0; rank < size_; ++rank) inputs[rank] = channel.outbox(rank, data.size);
     inputs[rank_] = data.data;
     return reduce(data.data, channel.claimable(data.size), inputs.data(), size_, data.size, {});
@@ -44,61 +63,81 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
   // The result goes where the input has just been read, so there is no read to save by streaming.
   const CachePolicy policy{.cold = cache_policy(data.size).cold, .past_cache = false};
 
-  const auto two_shot = [&](Lane& lane, size_t begin, size_t end) {
-    Channel& channel = lane.channel;
-    std::vector<const byte*>& inputs = lane.inputs;
-    for (size_t at = begin; at < end; at += size_ * slice_bytes_) {
-      const Span chunk = data.clip(at, std::min(size_ * slice_bytes_, end - at));
-      const size_t width = round_up((chunk.size + size_ - 1) / size_, kLineBytes);
-      const auto slice = [&](int owner) { return chunk.clip(owner * width, width); };
-      const auto staged = [&](int rank, int owner) {
-        return channel.buffer(rank) + place(owner, rank) * width;
-      };
-      // In a pair, the result goes back in the lines that its input came in.
-      const auto result = [&](int owner) {
-        return staged(channel.is_pair() ? 1 - owner : owner, owner);
-      };
-
-      channel.next_step();
-      for (int hop = 1; hop < size_; ++hop) {
-        const int owner = peer_at(hop);
-        lane.stage(staged(rank_, owner), slice(owner), policy);
-      }
-      lane.sync(width, /*reduces=*/true);
-
-      const Span own = slice(rank_);
-      for (int rank = 0; rank < size_; ++rank) inputs[rank] = staged(rank, rank_);
-      inputs[rank_] = own.data;
-      byte* const for_peers = root == rank_ ? channel.claimable(own.size) : result(rank_);
-      reduce(keeps_result ? own.data : for_peers, keeps_result ? for_peers : nullptr, inputs.data(),
-             size_, own.size, {policy.cold, !lane.route.keeps_up_unaided(width)});
-      channel.sync();
-
-      for (int hop = 1; keeps_result && hop < size_; ++hop) {
-        const int owner = peer_at(hop);
-        lane.unstage(slice(owner), result(owner), policy, /*one_way=*/false);
-      }
-    }
-  };
-
-  const auto direct = [&](Lane& lane, size_t begin, size_t end) {
+  // `tensor_of(rank)` is where that rank's tensor lies.
+  const auto direct = [&](Lane& lane, size_t begin, size_t end, auto tensor_of) {
     const size_t width = round_up((end - begin + size_ - 1) / size_, kLineBytes);
     const size_t stop = std::min(end, begin + (rank_ + 1) * width);
     // In chunks, so that a result is still in cache while it is copied to the other ranks.
     for (size_t at = begin + rank_ * width; at < stop; at += chunk_bytes_) {
       const size_t bytes = std::min(chunk_bytes_, stop - at);
-      for (int rank = 0; rank < size_; ++rank) lane.inputs[rank] = peer_memory_[rank] + at;
-      byte* const out = peer_memory_[root == kEveryRank ? rank_ : root] + at;
+      for (int rank = 0; rank < size_; ++rank) lane.inputs[rank] = tensor_of(rank) + at;
+      byte* const out = tensor_of(root == kEveryRank ? rank_ : root) + at;
       const bool shares = root == kEveryRank && size_ > 1;
-      reduce(out, shares ? peer_memory_[peer_at(1)] + at : nullptr, lane.inputs.data(), size_,
-             bytes, {policy.cold});
-      for (int hop = 2; shares && hop < size_; ++hop) {
-        copy_now(peer_memory_[peer_at(hop)] + at, out, bytes);
-      }
+      reduce(out, shares ? tensor_of(peer_at(1)) + at : nullptr, lane.inputs.data(), size_, bytes,
+             {policy.cold});
+      for (int hop = 2; shares && hop < size_; ++hop)
+        copy_now(tensor_of(peer_at(hop)) + at, out, bytes);
     }
   };
 
-  run(data.size, data, two_shot, direct);
+  const auto two_shot = [&](Lane& lane, size_t begin, size_t end) {
+    Channel& channel = lane.channel;
+    const auto staged = [&](const Chunk& chunk, int rank, int owner) {
+      return channel.buffer(rank) + place(owner, rank) * chunk.width;
+    };
+    // In a pair, a result goes back in the lines that its input came in. Else it follows the
+    // slices.
+    const size_t result_at = channel.is_pair() ? 0 : (size_ - 1) * slice_bytes_;
+    const auto take_results = [&](const Chunk& chunk) {
+      for (int hop = 1; keeps_result && hop < size_; ++hop) {
+        const int owner = peer_at(hop);
+        lane.unstage(chunk.slice(owner),
+                     channel.buffer(channel.is_pair() ? rank_ : owner) + result_at, policy,
+                     /*one_way=*/false);
+      }
+    };
+
+    Chunk previous;
+    for (size_t at = begin; at < end; at += size_ * slice_bytes_) {
+      const Chunk chunk(data.clip(at, std::min(size_ * slice_bytes_, end - at)), size_);
+      channel.next_step();
+      for (int hop = 1; hop < size_ && !call_.lends; ++hop) {
+        lane.stage(staged(chunk, rank_, peer_at(hop)), chunk.slice(peer_at(hop)), policy);
+      }
+      lane.sync(chunk.width, /*reduces=*/true);
+      if (loans_.all()) {
+        return direct(lane, begin, end,
+                      [&](int rank) { return loans_.borrow(rank, 0, data.size); });
+      }
+
+      const Span own = chunk.slice(rank_);
+      for (int hop = 1; hop < size_; ++hop) {
+        const int peer = peer_at(hop);
+        lane.inputs[peer] = loans_.from(peer)
+                                ? loans_.borrow(peer, at + rank_ * chunk.width, own.size)
+                                : staged(chunk, peer, rank_);
+      }
+      lane.inputs[rank_] = own.data;
+      byte* const for_peers = channel.is_pair() ? channel.buffer(1 - rank_)
+                              : root == rank_   ? nullptr
+                                                : channel.next_buffer() + result_at;
+      reduce(keeps_result ? own.data : for_peers, keeps_result ? for_peers : nullptr,
+             lane.inputs.data(), size_, own.size,
+             {policy.cold, !lane.route.keeps_up_unaided(chunk.width)});
+
+      if (channel.is_pair()) channel.sync();
+      take_results(channel.is_pair() ? chunk : std::exchange(previous, chunk));
+    }
+    if (channel.is_pair()) return;
+    lane.barrier();
+    take_results(previous);
+  };
+
+  run(
+      data.size, data, [&](int) { return data; }, two_shot,
+      [&](Lane& lane, size_t begin, size_t end) {
+        direct(lane, begin, end, [&](int rank) { return peer_memory_[rank]; });
+      });
 }
 
 }  // namespace shm

@@ -25,24 +25,27 @@ uint64_t pair_digest(int from, int to, size_t bytes) {
 template <class Output, class Settle>
 void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle settle) {
   const auto slice = [&](Lane& lane, int from, int to, size_t width) {
+    if (loans_.all()) return static_cast<byte*>(nullptr);
     return lane.channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
   };
   const auto give = [&](Lane& lane, size_t at, size_t width) {
     return lane.step(width, /*reduces=*/false, [&] {
-      for (int hop = 1; hop < size_; ++hop) {
+      for (int hop = 1; hop < size_ && !call_.lends; ++hop) {
         const Span part = inputs[peer_at(hop)].clip(at, width);
         lane.stage(slice(lane, rank_, peer_at(hop), width), part, policy);
       }
     });
   };
   const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
-    lane.unstage(output(peer).clip(at, width), slice(lane, peer, rank_, width), policy,
+    lane.receive(output(peer).clip(at, width), peer, at, slice(lane, peer, rank_, width), policy,
                  /*one_way=*/!inputs[peer].size);
   };
   const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
     lane.copy(output(rank_).clip(at, width), inputs[rank_].clip(at, width).data, policy);
   };
 
+  call_.lends =
+      inputs.longest() > lend_bytes_ && loans_.offer([&](int peer) { return inputs[peer]; });
   Lane& first = lanes_[0];
   size_t done = 0, longest;
   if (symmetric_count_) {
@@ -57,7 +60,7 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
                     peer_memory_[peer] + rank_ * longest + begin, policy);
         }
       });
-      return first.channel.barrier();
+      return release_tensors(/*symmetric=*/true);
     }
   } else {
     const size_t element_bytes = size_of(call_.header.dtype);
@@ -73,17 +76,19 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
     }
     done = slice_bytes_;
   }
-  if (done >= longest) return first.copier.flush();
-
-  hooks_->will_block();
-  split(done, longest, [&](Lane& lane, size_t begin, size_t end) {
-    for (size_t at = begin; at < end; at += slice_bytes_) {
-      const size_t width = std::min(slice_bytes_, end - at);
-      give(lane, at, width);
-      keep_own(lane, at, width);
-      for (int hop = 1; hop < size_; ++hop) take(lane, peer_at(hop), at, width);
-    }
-  });
+  if (done < longest) {
+    hooks_->will_block();
+    split(done, longest, [&](Lane& lane, size_t begin, size_t end) {
+      for (size_t at = begin, width; at < end; at += width) {
+        width = step_bytes(slice_bytes_, end - at);
+        give(lane, at, width);
+        keep_own(lane, at, width);
+        for (int hop = 1; hop < size_; ++hop) take(lane, peer_at(hop), at, width);
+      }
+    });
+  }
+  first.copier.flush();
+  release_tensors(/*symmetric=*/false);
 }
 
 void Group::scatter(Span output, Parts inputs, DType dtype, int root, WaitHooks& hooks) {
@@ -138,7 +143,7 @@ void Group::throw_unequal_pair(const Parts& outputs, const Parts& inputs) {
     const Counts own{inputs[peer].size / element_bytes, outputs[peer].size / element_bytes};
     std::memcpy(entry(rank_, peer), &own, sizeof(own));
   }
-  channel.sync();
+  lanes_[0].sync(0);
 
   const auto name = [&](int rank) { return "rank " + std::to_string(config_.global_ranks[rank]); };
   const std::string heading = mismatch_heading(call_.number, config_);

@@ -67,6 +67,14 @@ void fill(Span output, Span input) {
 
 }  // namespace
 
+void SpanList::spill(Span span) {
+  if (size_ == kFew) {
+    many_.reserve(32);
+    many_.assign(few_, few_ + kFew);
+  }
+  many_.push_back(span);
+}
+
 bool Call::conflicts_with(Span memory, bool writes) const {
   const auto touches = [&](Span span) { return span.overlaps(memory); };
   return std::ranges::any_of(outputs, touches) || (writes && std::ranges::any_of(inputs, touches));
@@ -127,9 +135,9 @@ bool Group::post(const Call& call) {
   return true;
 }
 
-bool Group::can_finish_at_once() const {
-  const Channel& channel = lanes_[0].channel;
-  if (!channel.all_arrived()) return false;
+bool Group::can_finish_at_once() {
+  Channel& channel = lanes_[0].channel;
+  if (!channel.poll()) return false;
   // Only in an all-to-all can a peer have more to send than this rank knew of.
   for (int rank = 0; call_.header.collective == kAllToAll && rank < size_; ++rank) {
     if (channel.header(rank).count > slice_bytes_ / size_of(call_.header.dtype)) return false;

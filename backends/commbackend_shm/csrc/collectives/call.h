@@ -13,12 +13,13 @@ inline constexpr int kEveryRank = -1;  // as a root
 // A vector that needs no allocation while it is short.
 class SpanList {
  public:
+  SpanList() {}
+
   void push_back(Span span) {
-    if (size_ == kFew) many_.assign(few_, few_ + kFew);
     if (size_ < kFew) {
       few_[size_] = span;
     } else {
-      many_.push_back(span);
+      spill(span);
     }
     ++size_;
   }
@@ -31,7 +32,11 @@ class SpanList {
  private:
   static constexpr size_t kFew = 2;
 
-  Span few_[kFew];
+  void spill(Span span);
+
+  union {
+    Span few_[kFew];  // left uninitialised
+  };
   std::vector<Span> many_;
   size_t size_ = 0;
 };

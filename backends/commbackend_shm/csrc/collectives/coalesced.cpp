@@ -60,15 +60,15 @@ void Group::all_reduce_coalesced(Spans tensors, DType dtype, ReduceOp op, WaitHo
   const auto alone = [&](size_t index) { reduce_whole(tensors[index], reduce, kEveryRank); };
 
   Channel& channel = lanes_[0].channel;
-  if (!channel.is_pair()) {
-    return in_buckets(tensors, kBucketBytes, alone, [&](const Bucket& bucket) {
+  const size_t capacity = channel.is_pair() ? std::min(chunk_bytes_, kBucketBytes) : kBucketBytes;
+  in_buckets(tensors, capacity, alone, [&](const Bucket& bucket) {
+    const bool tiny = bucket.bytes < 4 * kLineBytes * (bucket.end - bucket.first);
+    if (!channel.is_pair() || tiny) {
       bucket.pack(bucket_.get());
       reduce_whole({bucket_.get(), bucket.bytes}, reduce, kEveryRank);
-      bucket.unpack(bucket_.get());
-    });
-  }
-  // A pair moves no more bytes in one shot than in two, so it packs straight into its buffers.
-  in_buckets(tensors, chunk_bytes_, alone, [&](const Bucket& bucket) {
+      return bucket.unpack(bucket_.get());
+    }
+    // A pair moves no more bytes in one shot than in two, so it packs straight into its buffers.
     channel.next_step();
     bucket.pack(channel.buffer(rank_));
     channel.sync();

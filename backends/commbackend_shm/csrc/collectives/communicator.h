@@ -6,8 +6,8 @@ namespace shm {
 
 // A group, with the queue through which threads share it.
 struct Communicator {
-  Communicator(std::shared_ptr<Mapping> memory, Config config)
-      : group(std::move(memory), std::move(config)) {}
+  Communicator(std::shared_ptr<Mapping> memory, Config config, std::shared_ptr<Heap> heap)
+      : group(std::move(memory), std::move(config), heap), heap(heap) {}
   ~Communicator() { close(); }
 
   // Fails this rank's calls and ends its threads.
@@ -18,6 +18,7 @@ struct Communicator {
   }
 
   Group group;
+  const std::shared_ptr<Heap> heap;
   CallQueue queue{group};
 };
 

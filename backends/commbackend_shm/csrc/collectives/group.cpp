@@ -16,7 +16,8 @@ Config checked(Config config) {
   // A buffer holds a line per rank, which is also room for the sizes of an all-to-all.
   if (tuning.lanes < 1 || tuning.lanes > kMaxLanes || tuning.buffer_bytes < size * kLineBytes ||
       tuning.chunk_bytes < kLineBytes || tuning.one_shot_bytes > tuning.buffer_bytes ||
-      tuning.lane_bytes < kLineBytes) {
+      tuning.lane_bytes < kLineBytes ||
+      (!tuning.domains.empty() && std::ssize(tuning.domains) != size)) {
     throw std::invalid_argument("the tuning is out of range");
   }
   return config;
@@ -36,7 +37,7 @@ uint64_t Parts::digest() const {
   return equal ? 0 : digest;
 }
 
-Group::Group(std::shared_ptr<Mapping> memory, Config config)
+Group::Group(std::shared_ptr<Mapping> memory, Config config, std::shared_ptr<Heap> heap)
     : config_(checked(std::move(config))),
       rank_(config_.rank),
       size_(config_.size()),
@@ -45,14 +46,17 @@ Group::Group(std::shared_ptr<Mapping> memory, Config config)
           whole_lines(std::min(2 * config_.tuning.chunk_bytes, config_.tuning.buffer_bytes))),
       slice_bytes_(
           whole_lines(std::min(config_.tuning.chunk_bytes, config_.tuning.buffer_bytes / size_))),
+      lend_bytes_(
+          std::max(config_.tuning.one_shot_bytes, std::min<size_t>(chunk_bytes_, 32 << 10))),
       segment_(std::move(memory), size_, config_.tuning),
       membership_(segment_, config_),
-      p2p_(segment_, membership_, config_, kernels_),
+      loans_(heap, segment_, membership_, config_),
+      p2p_(segment_, membership_, config_, kernels_, heap),
       pool_(config_.cpus),
       peer_memory_(size_) {
   for (int lane = 0; lane < config_.tuning.lanes; ++lane) {
     lanes_.push_back({Channel(segment_, membership_, config_, lane), Copier(kernels_),
-                      RouteSelector(config_.tuning.route, size_ == 2),
+                      RouteSelector(config_.tuning.route, size_ == 2), loans_,
                       std::vector<const byte*>(size_)});
   }
 }
@@ -106,7 +110,7 @@ bool Group::locate(Span shared) {
   Channel& channel = lanes_[0].channel;
   channel.next_step();
   std::memcpy(channel.outbox(rank_, sizeof(own)), &own, sizeof(own));
-  channel.sync();
+  lanes_[0].sync(0);
   for (int rank = 0; rank < size_; ++rank) {
     Address theirs;
     std::memcpy(&theirs, channel.outbox(rank, sizeof(theirs)), sizeof(theirs));
@@ -120,7 +124,7 @@ bool Group::locate(Span shared) {
 void Group::split_among(int lanes, size_t begin, size_t end,
                         const std::function<void(Lane&, size_t, size_t)>& work) {
   // The other lanes must not start on a call that the ranks disagree about.
-  if (lanes_[0].channel.announcing()) lanes_[0].channel.barrier();
+  if (lanes_[0].channel.announcing()) lanes_[0].barrier();
   const size_t share = whole_lines((end - begin) / lanes);
   const auto run_lane = [&](int lane) {
     NoHooks hooks;

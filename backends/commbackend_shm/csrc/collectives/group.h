@@ -10,11 +10,9 @@
 #include <span>
 
 #include "collectives/call.h"
-#include "collectives/lanes.h"
-#include "kernels/copier.h"
+#include "collectives/lane.h"
+#include "collectives/lane_pool.h"
 #include "p2p/engine.h"
-#include "sync/channel.h"
-#include "sync/route.h"
 
 namespace shm {
 
@@ -45,8 +43,8 @@ class Parts {
 class Group {
  public:
   // `memory` is zeroed, and has `Layout::region_bytes()` per rank. No rank may make a call
-  // before every rank has built its group.
-  Group(std::shared_ptr<Mapping> memory, Config config);
+  // before every rank has built its group. Every rank has a `heap`, or none has.
+  Group(std::shared_ptr<Mapping> memory, Config config, std::shared_ptr<Heap> heap = nullptr);
 
   void barrier(WaitHooks& hooks);
   void all_reduce(Span data, DType dtype, ReduceOp op, WaitHooks& hooks);
@@ -73,7 +71,7 @@ class Group {
   // any other. The next thing to be executed must be that call.
   bool post(const Call& call);
   // After `post`: whether executing the call would not have to wait.
-  bool can_finish_at_once() const;
+  bool can_finish_at_once();
 
   // Counts a call that was switched off, so that a rank that skipped alone is found out.
   void skip();
@@ -95,61 +93,6 @@ class Group {
  private:
   static constexpr size_t kBucketBytes = 256 << 10;
 
-  // How a call's copies treat the cache, going by the size of its tensors. The fields are `Copy`'s.
-  struct CachePolicy {
-    bool cold, past_cache;
-  };
-
-  struct Lane {
-    Channel channel;
-    Copier copier;
-    RouteSelector route;
-    std::vector<const byte*> inputs;  // a reducer's
-    // A call that is posted runs twice: up to its flag, and then from there on.
-    enum Phase { kWhole, kPosting, kResuming } phase = kWhole;
-
-    // Begins a step, whose data `fill` stages. Returns false if the call ends here for now.
-    template <class Fill>
-    bool step(size_t width, bool reduces, Fill fill) {
-      if (phase == kResuming) {
-        phase = kWhole;
-        channel.await_peers();
-        return true;
-      }
-      channel.next_step();
-      fill();
-      if (phase == kWhole) return sync(width, reduces), true;
-      copier.flush();
-      channel.publish();
-      channel.wake_sleepers();
-      phase = kResuming;
-      return false;
-    }
-
-    void stage(byte* outbox, Span data, CachePolicy policy) {
-      copier.add({outbox, data.data, data.size, policy.cold, route.via_memory(data.size)});
-    }
-    // `one_way` says that this rank sends nothing back.
-    void unstage(Span output, byte* outbox, CachePolicy policy, bool one_way) {
-      const bool claims = channel.is_pair() && (one_way || policy.cold);
-      copier.add({output.data, outbox, output.size, policy.cold, policy.past_cache, claims});
-    }
-    // From a tensor, which can be the output itself.
-    void copy(Span output, byte* source, CachePolicy policy) {
-      if (output.data == source) return;
-      copier.add({output.data, source, output.size, policy.cold, policy.past_cache});
-    }
-    // The flag says that this rank has both filled its buffer and finished with its peers' last
-    // ones. `width` is the size of the step's parts.
-    void sync(size_t width, bool reduces = false) {
-      copier.flush();
-      const bool samples = route.wants_sample(width, reduces);
-      if (samples) channel.write_probe();
-      channel.sync();
-      if (samples) route.sample(channel.peer_probe());
-    }
-  };
-
   struct Symmetric {
     uint64_t id;
     std::weak_ptr<Mapping> memory;
@@ -159,16 +102,29 @@ class Group {
 
   // Covers `bytes` with `staged(lane, begin, end)`, which takes at least one step, or with
   // `direct(lane, begin, end)` if every rank's `shared` is symmetric memory: see `peer_memory_`.
-  template <class Staged, class Direct>
-  void run(size_t bytes, Span shared, Staged staged, Direct direct) {
+  // `part_for(peer)` is the input that a peer reads.
+  template <class PartFor, class Staged, class Direct>
+  void run(size_t bytes, Span shared, PartFor part_for, Staged staged, Direct direct) {
     if (bytes <= config_.tuning.one_shot_bytes) return finish(lanes_[0], 0, bytes, staged);
     hooks_->will_block();
-    if (symmetric_count_ && locate(shared)) {
-      split(0, bytes, direct);
-      lanes_[0].channel.barrier();  // no rank's tensor is free until its peers are done with it
-    } else {
-      split(0, bytes, staged);
+    if (bytes > lend_bytes_) {
+      call_.lends = loans_.offer(part_for);
+      lanes_[0].channel.open(call_, *hooks_, /*announce=*/true);  // again, in a coalesced call
     }
+    const bool symmetric = symmetric_count_ && locate(shared);
+    symmetric ? split(0, bytes, direct) : split(0, bytes, staged);
+    release_tensors(symmetric);
+  }
+
+  // No rank's tensor is free until the peers that read it in place are done with it.
+  void release_tensors(bool symmetric) {
+    if (symmetric || loans_.any()) lanes_[0].barrier();
+    loans_.clear();
+    call_.lends = false;
+  }
+  // How much of what is `left` the next step covers. If all is lent, staging sets no limit.
+  size_t step_bytes(size_t staged, size_t left) const {
+    return loans_.all() ? left : std::min(staged, left);
   }
 
   template <class Work>
@@ -216,8 +172,10 @@ class Group {
   const Kernels& kernels_;
   const size_t chunk_bytes_;  // a step's worth where every peer reads the same bytes
   const size_t slice_bytes_;  // and where each peer reads its own
+  const size_t lend_bytes_;   // up to here, staging costs less than a loan's barrier
   Segment segment_;
   Membership membership_;
+  Loans loans_;
   P2PEngine p2p_;
   std::vector<Lane> lanes_;
   LanePool pool_;

@@ -20,21 +20,25 @@ void Group::reduce_parts(Span output, Parts inputs, Reducer reduce) {
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
     Channel& channel = lane.channel;
     do {
-      const size_t width = std::min(slice_bytes_, end - at);
+      const size_t width = step_bytes(slice_bytes_, end - at);
       const auto slice = [&](int from, int to) {
         return channel.outbox(from, (size_ - 1) * width) + place(to, from) * width;
       };
       const auto fill = [&] {
-        for (int hop = 1; hop < size_; ++hop) {
+        for (int hop = 1; hop < size_ && !call_.lends; ++hop) {
           lane.stage(slice(rank_, peer_at(hop)), inputs[peer_at(hop)].clip(at, width), policy);
         }
       };
       if (!lane.step(width, /*reduces=*/true, fill)) return;
-      for (int hop = 1; hop < size_; ++hop) lane.inputs[peer_at(hop)] = slice(peer_at(hop), rank_);
       const Span own = output.clip(at, width);
+      for (int hop = 1; hop < size_; ++hop) {
+        const int peer = peer_at(hop);
+        lane.inputs[peer] =
+            loans_.from(peer) ? loans_.borrow(peer, at, own.size) : slice(peer, rank_);
+      }
       lane.inputs[rank_] = inputs[rank_].clip(at, width).data;
-      reduce(own.data, channel.claimable(own.size), lane.inputs.data(), size_, own.size,
-             {policy.cold, !lane.route.keeps_up_unaided(width)});
+      reduce(own.data, loans_.any() ? nullptr : channel.claimable(own.size), lane.inputs.data(),
+             size_, own.size, {policy.cold, !lane.route.keeps_up_unaided(width)});
       at += width;
     } while (at < end);
   };
@@ -46,7 +50,7 @@ void Group::reduce_parts(Span output, Parts inputs, Reducer reduce) {
     reduce(output.data + begin, nullptr, lane.inputs.data(), size_, end - begin, {policy.cold});
   };
 
-  run(longest, inputs.whole(), staged, direct);
+  run(longest, inputs.whole(), [&](int peer) { return inputs[peer]; }, staged, direct);
 }
 
 }  // namespace shm

@@ -72,7 +72,40 @@ template <Intent intent>
   if (at + kAheadBytes < bytes) fetch<kToWrite>(lines, at + kAheadBytes);
 }
 
-// A format steps one vector of stored elements into the form that arithmetic uses, and back.
+// While it lives, arithmetic keeps denormals and rounds to nearest, whatever the thread has set, as
+// `torch.set_flush_denormal` does. Otherwise the ranks' results could differ.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    if (saved_ & kUnusual) set(saved_ & ~kUnusual);
+  }
+  ~DefaultFloatMode() {
+    if (saved_ & kUnusual) set(saved_);
+  }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint32_t kUnusual = 0xe040;  // FTZ, the rounding mode and DAZ
+  static uint32_t get() { return _mm_getcsr(); }
+  static void set(uint32_t mode) { asm volatile("ldmxcsr %0" ::"m"(mode) : "memory"); }
+#elif defined(__aarch64__)
+  static constexpr uint32_t kUnusual = 0x1c80000;  // FZ, the rounding mode and FZ16
+  static uint32_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" ::"r"(mode) : "memory"); }
+#else
+  static constexpr uint32_t kUnusual = 0;
+  static uint32_t get() { return 0; }
+  static void set(uint32_t) {}
+#endif
+
+  const uint32_t saved_ = get();
+};
+
+// A format turns one vector of stored elements into the form that arithmetic uses, and back.
 
 template <class T>
 struct Plain {
@@ -173,20 +206,71 @@ FloatPair operator/(FloatPair value, float divisor) {
   return {value.first / divisor, value.second / divisor};
 }
 
+template <class Format, ReduceOp op>
+[[gnu::always_inline]] inline auto finish(auto total, int count) {
+  if constexpr (op == ReduceOp::kAvg) total = total / static_cast<typename Format::Scalar>(count);
+  return Format::narrow(total);
+}
+
 // One output vector, from `read(input)` of each input.
 template <class Format, ReduceOp op, class Read>
 [[gnu::always_inline]] inline auto fold(int count, Read read) {
   auto total = Format::widen(read(0));
   for (int input = 1; input < count; ++input)
     total = combine<op>(total, Format::widen(read(input)));
-  if constexpr (op == ReduceOp::kAvg) total = total / static_cast<typename Format::Scalar>(count);
-  return Format::narrow(total);
+  return finish<Format, op>(total, count);
 }
+
+// Reduces `kVectors` of each input, from `at` on. The totals stay in registers, and do not wait for
+// each other.
+template <class Format, ReduceOp op, int kVectors>
+[[gnu::always_inline]] inline void fold_block(const byte* const* inputs, int count, size_t at,
+                                              auto emit) {
+  decltype(Format::widen(typename Format::Stored{})) totals[kVectors];
+  const auto each_vector_of = [&](const byte* input, auto action) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int index = 0; index < kVectors; ++index) {
+      const size_t offset = at + index * kVectorBytes;
+      // The hardware's prefetcher follows only so many streams.
+      if (index * kVectorBytes % kLineBytes == 0) fetch<kToRead>(input, offset + 8 * kLineBytes);
+      action(totals[index], Format::widen(load<typename Format::Stored>(input + offset)));
+    }
+  };
+  each_vector_of(inputs[0], [](auto& total, auto next) { total = next; });
+  for (int input = 1; input < count; ++input) {
+    each_vector_of(inputs[input], [](auto& total, auto next) { total = combine<op>(total, next); });
+  }
+#pragma GCC unroll 8
+  for (int index = 0; index < kVectors; ++index) {
+    emit(at + index * kVectorBytes, finish<Format, op>(totals[index], count));
+  }
+}
+
+// The last `bytes` of a run, which are less than a vector.
+#if defined(__AVX512F__)
+template <class T>
+T load_some(const byte* in, size_t bytes) {
+  const __m512i value = _mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, in);
+  return load<T>(reinterpret_cast<const byte*>(&value));
+}
+void store_some(byte* out, auto value, size_t bytes) {
+  _mm512_mask_storeu_epi8(out, (uint64_t{1} << bytes) - 1, __builtin_bit_cast(__m512i, value));
+}
+#else
+template <class T>
+T load_some(const byte* in, size_t bytes) {
+  T padded{};
+  std::memcpy(&padded, in, bytes);
+  return padded;
+}
+void store_some(byte* out, auto value, size_t bytes) { std::memcpy(out, &value, bytes); }
+#endif
 
 template <class Format, ReduceOp op>
 void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
                     Prefetch prefetch) {
   using Stored = typename Format::Stored;
+  const DefaultFloatMode mode;
   size_t at = 0;
   const auto emit = [&](size_t offset, Stored result) {
     store(out + offset, result);
@@ -209,18 +293,20 @@ void reduce_vectors(byte* out, byte* also, const byte* const* inputs, int count,
         emit(offset, fold<Format, op>(2, [&](int i) { return load<Stored>(pair[i] + offset); }));
       }
     }
+  } else {
+    constexpr int kVectors = 4 * kVectorBytes / sizeof(Format::widen(typename Format::Stored{}));
+    for (; at + kVectors * kVectorBytes <= bytes; at += kVectors * kVectorBytes) {
+      fold_block<Format, op, kVectors>(inputs, count, at, emit);
+    }
   }
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
     emit(at, fold<Format, op>(count, [&](int i) { return load<Stored>(inputs[i] + at); }));
   }
   if (const size_t rest = bytes - at) {
-    const Stored result = fold<Format, op>(count, [&](int i) {
-      Stored padded{};
-      std::memcpy(&padded, inputs[i] + at, rest);
-      return padded;
-    });
-    std::memcpy(out + at, &result, rest);
-    if (also) std::memcpy(also + at, &result, rest);
+    const Stored result =
+        fold<Format, op>(count, [&](int i) { return load_some<Stored>(inputs[i] + at, rest); });
+    store_some(out + at, result, rest);
+    if (also) store_some(also + at, result, rest);
   }
 }
 
@@ -229,6 +315,7 @@ template <class Fold>
 void reduce_elements(byte* out, byte* also, const byte* const* inputs, int count, size_t bytes,
                      Prefetch) {
   using T = typename Fold::Element;
+  const DefaultFloatMode mode;
   for (size_t at = 0; at < bytes; at += sizeof(T)) {
     const T result = Fold::of(count, [&](int i) { return load<T>(inputs[i] + at); });
     store(out + at, result);

@@ -65,6 +65,7 @@ bool P2PEngine::progress() {
     find_new_senders();
     for (const int peer : peers_) {
       moved |= read_ring(peer);
+      moved |= copy_loan(peer);
       moved |= write_ring(peer);
     }
   } catch (const Failure&) {
@@ -108,9 +109,10 @@ bool P2PEngine::read_ring(int sender) {
 void P2PEngine::handle(int sender, const RingSlot& slot) {
   const ControlMessage message = slot.message;
   Link& link = *links_[sender];
-  if (message.kind == kAccept) {
+  if (message.kind == kAccept || message.kind == kReturn) {
     auto send = link.offered.extract(message.id);
     if (!send) throw_corrupt(sender);
+    if (message.kind == kReturn) return end(*send.mapped());
     return link.sending.push_back(std::move(send.mapped()));
   }
   if (message.kind == kFragment) {
@@ -125,9 +127,10 @@ void P2PEngine::handle(int sender, const RingSlot& slot) {
     return;
   }
 
-  const bool fits = message.kind == kInline  ? message.bytes <= kRingPayloadBytes
-                    : message.kind == kEager ? BlockPool::holds(message.block, message.bytes)
-                                             : message.kind == kOffer;
+  const bool fits = message.kind == kInline ? message.bytes <= kRingPayloadBytes
+                    : message.kind == kEager
+                        ? BlockPool::holds(message.block, message.bytes)
+                        : message.kind == kOffer || (message.kind == kLoan && heap_);
   if (!fits || static_cast<size_t>(message.dtype) >= kDTypeCount) throw_corrupt(sender);
   const auto receive = std::ranges::find_if(
       posted_, [&](const Pointer& receive) { return matches(*receive, sender, message); });
@@ -138,7 +141,8 @@ void P2PEngine::handle(int sender, const RingSlot& slot) {
     Unexpected& entry = unexpected_.emplace_back();
     entry.sender = sender;
     entry.message = message;
-    if (message.kind == kInline) copy_now(entry.payload, slot.payload, message.bytes);
+    copy_now(entry.payload, slot.payload,
+             message.kind == kInline ? message.bytes : sizeof(uint64_t));
   }
 }
 
@@ -163,20 +167,49 @@ void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& 
     end(*receive);
   } else if (message.kind == kEager) {
     copy_out(*receive, message);
+  } else if (message.kind == kLoan) {
+    uint64_t offset;
+    std::memcpy(&offset, payload, sizeof(offset));
+    const Span lent = heap_->at(sender, offset);
+    if (!lent.size || lent.size < message.bytes) throw_corrupt(sender);
+    receive->id = message.id;
+    receive->lent = lent.data;
+    links_[sender]->borrowing.push_back(receive);
   } else {
     receive->id = message.id;
     links_[sender]->backlog.push_back(receive);
   }
 }
 
-void P2PEngine::copy_out(Transfer& receive, const ControlMessage& message) {
+void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, bool claims) {
   const bool large = receive.data.size >= config_.tuning.stream_bytes;
-  copier_.add({receive.data.data + receive.moved, segment_.block(receive.peer, message.block),
-               message.bytes, large, large, /*claims=*/true});
+  copier_.add({receive.data.data + receive.moved, source, bytes, large, large, claims});
   copier_.flush();
+  receive.moved += bytes;
+}
+
+// A piece at a time, so that the lock is never held for long.
+bool P2PEngine::copy_loan(int sender) {
+  Link& link = *links_[sender];
+  if (link.borrowing.empty()) return false;
+  Transfer& receive = *link.borrowing.front();
+  const size_t bytes = receive.data.clip(receive.moved, 4 * kFragmentBytes).size;
+  copy_next(receive, receive.lent + receive.moved, bytes, /*claims=*/false);
+  if (receive.moved < receive.data.size) return true;
+  // A sender that has given up may have reused the memory during the copy.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  membership_.throw_if_failed();
+  if (membership_.is_known_gone(sender)) throw membership_.lose(describe(receive), {sender});
+  link.backlog.push_back(link.borrowing.front());
+  link.borrowing.pop_front();
+  return true;
+}
+
+void P2PEngine::copy_out(Transfer& receive, const ControlMessage& message) {
+  copy_next(receive, segment_.block(receive.peer, message.block), message.bytes, /*claims=*/true);
   BlockPool::release(segment_.control(receive.peer), message.block,
                      message.kind == kEager ? message.bytes : kFragmentBytes);
-  receive.moved += message.bytes;
+
   if (receive.moved == receive.data.size) end(receive);
 }
 
@@ -219,7 +252,9 @@ void P2PEngine::announce(const Pointer& transfer, RingSlot& slot) {
   ControlMessage message{kOffer, transfer->dtype, 0, transfer->tag, transfer->id, data.size};
   // A send to a rank that is known to be gone is left pending, so that waiting for it says so.
   const bool eager = data.size <= kEagerBytes && !membership_.is_known_gone(transfer->peer);
-  if (!transfer->is_send) {
+  if (transfer->lent) {
+    message.kind = kReturn;
+  } else if (!transfer->is_send) {
     message.kind = kAccept;
     link.receiving.push_back(transfer);
   } else if (eager && data.size <= kRingPayloadBytes && link.out->take_inline_credit()) {
@@ -232,10 +267,14 @@ void P2PEngine::announce(const Pointer& transfer, RingSlot& slot) {
   } else {
     message.id = transfer->id = link.offered.empty() ? 0 : link.offered.rbegin()->first + 1;
     link.offered.emplace(message.id, transfer);
+    if (const auto offset = heap_ && data.size ? heap_->offset_of(data) : std::nullopt) {
+      message.kind = kLoan;
+      std::memcpy(slot.payload, &*offset, sizeof(*offset));
+    }
   }
   slot.message = message;
   link.out->publish(slot);
-  if (message.kind == kInline || message.kind == kEager) end(*transfer);
+  if (message.kind == kInline || message.kind == kEager || message.kind == kReturn) end(*transfer);
 }
 
 bool P2PEngine::write_fragment(int receiver, RingSlot& slot) {
@@ -273,7 +312,7 @@ std::vector<P2PEngine::Pointer> P2PEngine::pending() const {
   std::vector<Pointer> all(posted_.begin(), posted_.end());
   for (const int peer : peers_) {
     const Link& link = *links_[peer];
-    for (const auto* list : {&link.backlog, &link.sending, &link.receiving}) {
+    for (const auto* list : {&link.backlog, &link.sending, &link.receiving, &link.borrowing}) {
       all.insert(all.end(), list->begin(), list->end());
     }
     for (const auto& [id, send] : link.offered) all.push_back(send);

@@ -6,8 +6,12 @@
 //
 // Rendezvous, for large ones and whenever too many eager ones lie unmatched: the sender offers the
 // message, the receiver accepts once a receive matches it, and the sender streams it in fragments,
-// filling one while the receiver empties another. Both kinds start in the one ring, which keeps
-// their order.
+// filling one while the receiver empties another.
+//
+// Loan, for a large one that lies in the sender's heap: the offer says where, and the receiver
+// copies it from there and then returns it.
+//
+// All three start in the one ring, which keeps their order.
 //
 // A caller that waits moves all of its rank's transfers. A thread does so when nobody waits.
 #pragma once
@@ -16,6 +20,7 @@
 #include <map>
 #include <memory>
 
+#include "base/heap.h"
 #include "base/request.h"
 #include "kernels/copier.h"
 #include "p2p/pool.h"
@@ -41,6 +46,7 @@ struct Transfer : Message, Request {
   const size_t capacity;  // `data` shrinks to the message that a receive matches
   uint64_t id = 0;        // the sender's, in a rendezvous
   size_t moved = 0;
+  byte* lent = nullptr;  // where a receive copies from, in a loan
 };
 
 // Any thread may use it.
@@ -48,7 +54,7 @@ class P2PEngine {
  public:
   // Its thread is also the one whose life stands for the rank's in the membership.
   P2PEngine(const Segment& segment, Membership& membership, const Config& config,
-            const Kernels& kernels);
+            const Kernels& kernels, std::shared_ptr<Heap> heap);
   ~P2PEngine() { close(); }
 
   // The memory must stay valid until the transfer has ended. `attended` promises a `wait` at once.
@@ -74,10 +80,15 @@ class P2PEngine {
   struct Link {
     std::optional<RingWriter> out;
     std::optional<RingReader> in;
-    std::deque<Pointer> backlog;  // sends to announce and receives to accept, when there is room
+    std::deque<Pointer> backlog;  // sends to announce and receives to answer, when there is room
     std::map<uint64_t, Pointer> offered;
     std::deque<Pointer> sending, receiving;  // in the order of their acceptance
+    std::deque<Pointer> borrowing;
     bool asked_for_room = false;
+
+    bool streams() const {
+      return backlog.size() + sending.size() + receiving.size() + borrowing.size() > 0;
+    }
   };
 
   // Waiting: progress.cpp.
@@ -99,6 +110,8 @@ class P2PEngine {
   void match(const Pointer& receive, int sender, const ControlMessage& message,
              const byte* payload);
   void copy_out(Transfer& receive, const ControlMessage& message);
+  bool copy_loan(int sender);
+  void copy_next(Transfer& receive, byte* source, size_t bytes, bool claims);
   bool write_ring(int receiver);
   void announce(const Pointer& transfer, RingSlot& slot);
   bool write_fragment(int receiver, RingSlot& slot);
@@ -113,6 +126,7 @@ class P2PEngine {
   Membership& membership_;
   const Config& config_;
   RankControl& own_;
+  const std::shared_ptr<Heap> heap_;
 
   std::mutex mutex_;
   Copier copier_;

@@ -12,11 +12,12 @@
 namespace shm {
 
 P2PEngine::P2PEngine(const Segment& segment, Membership& membership, const Config& config,
-                     const Kernels& kernels)
+                     const Kernels& kernels, std::shared_ptr<Heap> heap)
     : segment_(segment),
       membership_(membership),
       config_(config),
       own_(segment.control(config.rank)),
+      heap_(std::move(heap)),
       copier_(kernels),
       pool_(own_),
       links_(config.size()) {
@@ -56,10 +57,8 @@ void P2PEngine::serve() {
     std::unique_lock lock(mutex_);
     progress();
     idle = std::exchange(active_, false) ? 0 : std::min(idle + 1, kIdleTicks);
-    const bool streams = std::ranges::any_of(peers_, [&](int peer) {
-      const Link& link = *links_[peer];
-      return link.backlog.size() + link.sending.size() + link.receiving.size() > 0;
-    });
+    const bool streams =
+        std::ranges::any_of(peers_, [&](int peer) { return links_[peer]->streams(); });
     ticking_ = idle < kIdleTicks;
     const auto limit = ticking_ ? kProgressTick : kForever;
     if (streams && !waiters_.load()) {

@@ -1,9 +1,11 @@
 #include "python/group.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "python/memory.h"
 #include "python/pending.h"
 
 namespace shm {
@@ -27,12 +29,13 @@ bool PyGroup::try_run(const CollectiveOp& op, Arguments arguments, bool off) con
 }
 
 void PyGroup::close() {
-  if (!core_) return;
-  if (is_inherited()) return void(new std::shared_ptr<Communicator>(std::move(core_)));
+  if (is_inherited()) return void(core_.release());
+  if (!open_) return;
+  const Use use(*this);
+  open_ = false;
   {
-    const std::shared_ptr<Communicator> core = std::move(core_);
     const nb::gil_scoped_release released;
-    core->close();
+    core_->close();
   }
   release_ended_operands();
 }
@@ -74,14 +77,21 @@ void run(const PyGroup& self, std::string_view name, nb::args arguments) {
 }
 
 Pending start(nb::handle self, bool is_send, nb::handle tensor, int peer, int tag, bool at_most) {
-  const std::optional<Dense> dense = read(tensor);
+  const Dense dense = read(tensor);
   if (!dense) throw nb::type_error("shm needs a flat CPU tensor of a dtype that it carries");
-  return Pending::start(self, {is_send, dense->span, dense->dtype, peer, tag, at_most}, tensor);
+  return Pending::start(self, {is_send, dense.span, dense.dtype, peer, tag, at_most}, tensor);
 }
 
 void skip(const PyGroup& self) try {
   self.in_order([](Group& group, WaitHooks&) { group.skip(); });
 } catch (const Failure&) {  // the next live call raises it
+}
+
+// After a failure a late peer may still write to a block, so none is handed out again.
+std::optional<HeapBlock> allocate(const PyGroup& self, size_t bytes) {
+  const Communicator* const core = self.healthy_core();
+  byte* const data = core && core->heap ? core->heap->allocate(bytes) : nullptr;
+  return data ? std::optional(HeapBlock(core->heap, {data, bytes})) : std::nullopt;
 }
 
 std::vector<int> dead_ranks(const PyGroup& self) {
@@ -97,6 +107,7 @@ std::vector<int> dead_ranks(const PyGroup& self) {
 }  // namespace
 
 void bind_group(nb::module_& module) {
+  using namespace nb::literals;
   pthread_atfork(nullptr, nullptr, [] { ++fork_depth; });
 
   static PyMethodDef shortcuts[] = {shortcut<"all_reduce", 2>(),
@@ -111,14 +122,19 @@ void bind_group(nb::module_& module) {
       .def(
           "__init__",
           [](PyGroup* self, const PyMapping& mapping, int rank, std::vector<int> ranks,
-             std::string name, double timeout, bool crowded, Tuning tuning, std::vector<int> cpus) {
+             std::string name, double timeout, bool crowded, Tuning tuning, std::vector<int> cpus,
+             std::optional<PyHeap> heap) {
             new (self) PyGroup(
                 mapping.memory,
-                {rank, ranks, name, std::chrono::duration<double>(timeout), crowded, tuning, cpus});
-          })
+                {rank, ranks, name, std::chrono::duration<double>(timeout), crowded, tuning, cpus},
+                heap ? heap->heap : nullptr);
+          },
+          "memory"_a, "rank"_a, "ranks"_a, "name"_a, "timeout"_a, "crowded"_a, "tuning"_a, "cpus"_a,
+          "heap"_a.none())
       .def("run", run)
       .def("start", start)
       .def("skip", skip)
+      .def("allocate", allocate)
       .def("dead_ranks", dead_ranks)
       .def("add_symmetric",
            [](const PyGroup& self, const PyMapping& mapping) {

@@ -12,8 +12,9 @@ inline int fork_depth = 0;
 
 class PyGroup {
  public:
-  PyGroup(std::shared_ptr<Mapping> memory, const Config& config)
-      : config_(config), core_(std::make_shared<Communicator>(std::move(memory), config)) {}
+  PyGroup(std::shared_ptr<Mapping> memory, const Config& config, std::shared_ptr<Heap> heap)
+      : config_(config),
+        core_(std::make_unique<Communicator>(std::move(memory), config, std::move(heap))) {}
   ~PyGroup() { close(); }
 
   const Config& config() const { return config_; }
@@ -21,7 +22,7 @@ class PyGroup {
   // A forked child has neither the group's threads nor its memory, and must not touch them.
   bool is_inherited() const { return fork_depth_ != fork_depth; }
   // Null once it is closed or inherited.
-  Communicator* core() const { return is_inherited() ? nullptr : core_.get(); }
+  Communicator* core() const { return open_ && !is_inherited() ? core_.get() : nullptr; }
   // Null too once it has failed.
   Communicator* healthy_core() const {
     Communicator* const open = core();
@@ -29,16 +30,15 @@ class PyGroup {
   }
   void throw_if_unusable() const;
 
-  // Runs `action(communicator, hooks)`. Each call holds the communicator, so `close` on another
-  // thread frees it only once that call is over.
+  // Runs `action(communicator, hooks)`.
   template <class Action>
   void with_core(Action action) const {
     if (!core()) [[unlikely]]
       throw_if_unusable();
-    const std::shared_ptr<Communicator> held = core_;
+    const Use use(*this);
     try {
       PythonHooks hooks;
-      action(*held, hooks);
+      action(*core_, hooks);
     } catch (const Interrupted&) {
       throw nb::python_error();
     }
@@ -57,13 +57,20 @@ class PyGroup {
   void close();
 
  private:
+  // `close` on another thread frees the communicator only once the calls that use it are over.
+  struct Use {
+    explicit Use(const PyGroup& group) : group(group) { ++group.uses_; }
+    ~Use() {
+      if (--group.uses_ == 0 && !group.open_) group.core_.reset();
+    }
+    const PyGroup& group;
+  };
+
   const Config config_;
   const int fork_depth_ = fork_depth;
-  std::shared_ptr<Communicator> core_;
-};
-
-struct PyMapping {
-  std::shared_ptr<Mapping> memory;
+  bool open_ = true;
+  mutable int uses_ = 0;
+  mutable std::unique_ptr<Communicator> core_;
 };
 
 // The body of a plain CPython function, which the interpreter calls without a layer between: on a
@@ -73,6 +80,9 @@ PyObject* guarded(Body body) noexcept try {
   return body();
 } catch (nb::python_error& error) {
   error.restore();
+  return nullptr;
+} catch (const Failure& failure) {
+  set_python_error(failure);
   return nullptr;
 } catch (const std::exception& error) {
   PyErr_SetString(PyExc_RuntimeError, error.what());

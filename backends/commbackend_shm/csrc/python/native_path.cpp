@@ -2,8 +2,9 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <array>
+
 #include "python/pending.h"
-#include "python/tracing.h"
 
 namespace shm {
 namespace {
@@ -12,7 +13,7 @@ constexpr const char* kBlockName = "the coalescing block";
 
 struct QueuedCall {
   const CollectiveOp* op;
-  nb::object arguments;  // a tuple, whose lists have become tuples too
+  std::array<nb::object, 4> arguments;  // less `async_op`, and with tuples for lists
 };
 
 struct NativePath {
@@ -59,13 +60,15 @@ Pending NativePath::run_block(bool async_op) {
   for (const auto& [op, arguments] : calls) {
     Operands operands;
     const Reader reader{group.core()->group, job->block.emplace_back(), operands};
-    if (!op->read(reader, PySequence_Fast_ITEMS(arguments.ptr()))) {
+    PyObject* const raw[] = {arguments[0].ptr(), arguments[1].ptr(), arguments[2].ptr(),
+                             arguments[3].ptr()};
+    if (!op->read(reader, raw)) {
       throw group.core()->group.membership().blame_one(
           group.config().rank, std::string("freed or reshaped a tensor of a queued ") + op->name +
                                    " before its block's end");
     }
     append_result(results, operands);
-    if (async_op) held.append(arguments);
+    if (async_op && operands.inputs.is_valid()) held.append(operands.inputs);
   }
   Operands operands{nb::tuple(results), held};
   if (async_op && !calls.empty())
@@ -95,25 +98,24 @@ nb::object Entry::collective(Arguments arguments, bool async_op) const {
                                                                                  : nb::object();
   }
   if (!async_op) return path->group.try_run(*op, arguments, off) ? nb::none() : nb::object();
-  const auto job = std::make_shared<Job>();
+  auto job = std::make_shared<Job>();
   Operands operands;
   if (off || !op->read({path->group.core()->group, job->call, operands}, arguments)) return {};
-  return path->work_of(Pending::submit(path->owner, op->name, std::move(operands), job));
+  return path->work_of(Pending::submit(path->owner, op->name, std::move(operands), std::move(job)));
 }
 
 bool Entry::enqueue(Arguments arguments) const {
   Call call;
   Operands operands;
   if (!op->read({path->group.core()->group, call, operands}, arguments)) return false;
-  nb::object kept = checked(PyTuple_New(arity));
-  for (int index = 0; index < arity; ++index) {
+  if (path->queued.empty()) path->queued.reserve(16);
+  QueuedCall queued{op, {}};
+  for (int index = 0; index < op->arity; ++index) {
     PyObject* const argument = arguments[index];
-    nb::object copy =
+    queued.arguments[index] =
         PyList_CheckExact(argument) ? checked(PyList_AsTuple(argument)) : nb::borrow(argument);
-    PyTuple_SET_ITEM(kept.ptr(), index, copy.release().ptr());
   }
-  if (path->queued.empty()) path->queued.reserve(32);
-  path->queued.push_back({op, std::move(kept)});
+  path->queued.push_back(std::move(queued));
   return true;
 }
 
@@ -247,7 +249,10 @@ void bind_native_path(nb::module_& module) {
            [](NativePath& self) {
              nb::list calls;
              for (const auto& [op, arguments] : self.stop_queuing()) {
-               calls.append(nb::make_tuple(op->name, arguments));
+               nb::list given;
+               for (int index = 0; index < op->arity; ++index) given.append(arguments[index]);
+               given.append(false);
+               calls.append(nb::make_tuple(op->name, nb::tuple(given)));
              }
              return calls;
            })

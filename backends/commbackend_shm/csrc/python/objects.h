@@ -1,4 +1,5 @@
-// Reads torch's objects, and ours, without libtorch, so that one build serves every torch.
+// Reads torch's objects, and ours, without linking to libtorch, so that one build serves every
+// torch.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -25,16 +26,22 @@ void look_up_objects();
 // A contiguous CPU tensor whose memory holds its values as they are.
 struct Dense {
   Span span;
-  DType dtype;
+  DType dtype = {};
   std::span<const int64_t> shape;  // empty if it is flat, or has no dims
+  bool is_valid = false;           // not an optional, whose copies would be a tenth of a small call
+
+  explicit operator bool() const { return is_valid; }
 };
 
-// Nothing, if `tensor` is anything else.
-std::optional<Dense> read(nb::handle tensor, bool shape_matters = false);
+// Invalid, if `tensor` is anything else.
+Dense read(nb::handle tensor, bool shape_matters = false);
+
+// Whether a torch dispatch mode is active on this thread, or torch.jit.trace is running.
+bool is_traced();
 
 std::optional<DType> dtype_of(nb::handle dtype);
 std::optional<ReduceOp> reduce_op_of(nb::handle op);
 Failure::Kind kind_of(nb::handle error_type);
-nb::handle error_type_of(Failure::Kind kind);
+void set_python_error(const Failure& failure);
 
 }  // namespace shm

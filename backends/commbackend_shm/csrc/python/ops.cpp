@@ -100,11 +100,11 @@ class Steps {
   }
 
   // Every tensor of a call has one dtype.
-  std::optional<Dense> look_at(PyObject* tensor, bool shape_matters) {
-    std::optional<Dense> dense = read(tensor, shape_matters);
-    if (!dense || (has_dtype_ && dense->dtype != call.dtype)) return {};
+  Dense look_at(PyObject* tensor, bool shape_matters) {
+    Dense dense = read(tensor, shape_matters);
+    dense.is_valid = dense && (!has_dtype_ || dense.dtype == call.dtype);
     has_dtype_ = true;
-    call.dtype = dense->dtype;
+    call.dtype = dense.dtype;
     return dense;
   }
 
@@ -116,11 +116,12 @@ class Steps {
     if (side != kOutput) call.inputs.push_back(span);
   }
 
-  std::optional<Dense> tensor(Side side, PyObject* tensor, bool shape_matters = true) {
-    const std::optional<Dense> dense = look_at(tensor, shape_matters);
-    if (!dense) return {};
-    hold(side, tensor);
-    add(side, dense->span);
+  Dense tensor(Side side, PyObject* tensor, bool shape_matters = true) {
+    Dense dense = look_at(tensor, shape_matters);
+    if (dense) {
+      hold(side, tensor);
+      add(side, dense.span);
+    }
     return dense;
   }
 
@@ -131,9 +132,9 @@ class Steps {
     const nb::tuple held{nb::handle(list)};  // the list may change while the GIL is free
     hold(side, held);
     for (int index = 0; const nb::handle tensor : held) {
-      const std::optional<Dense> dense = look_at(tensor.ptr(), shape_matters);
-      if (!dense || !accepts(index++, *dense)) return false;
-      add(side, dense->span);
+      const Dense dense = look_at(tensor.ptr(), shape_matters);
+      if (!dense || !accepts(index++, dense)) return false;
+      add(side, dense.span);
     }
     return true;
   }
@@ -211,38 +212,38 @@ bool rooted(const Reader& reader, Arguments args) {
   Steps steps(reader, collective);
   const auto own = steps.tensor(side == kOutput ? kInput : kOutput, args[0]);
   return own && steps.root(args[2], args[3], /*zero_by_default=*/true) &&
-         steps.on_root_only(side, args[1], *own) &&
-         steps.is_safe(side == kOutput ? steps.call.outputs : steps.call.inputs, side, own->span);
+         steps.on_root_only(side, args[1], own) &&
+         steps.is_safe(side == kOutput ? steps.call.outputs : steps.call.inputs, side, own.span);
 }
 
 bool all_gather(const Reader& reader, Arguments args) {
   Steps steps(reader, kAllGather);
   steps.call.is_list_form = true;
   const auto own = steps.tensor(kInput, args[1]);
-  return own && steps.per_rank(kOutput, args[0], *own) &&
-         steps.is_safe(steps.call.outputs, kOutput, own->span);
+  return own && steps.per_rank(kOutput, args[0], own) &&
+         steps.is_safe(steps.call.outputs, kOutput, own.span);
 }
 
 bool reduce_scatter(const Reader& reader, Arguments args) {
   Steps steps(reader, kReduceScatter);
   steps.call.is_list_form = true;
   const auto own = steps.tensor(kOutput, args[0]);
-  return own && steps.per_rank(kInput, args[1], *own) && steps.reduce_op(args[2]) &&
-         steps.is_safe(steps.call.inputs, kInput, own->span);
+  return own && steps.per_rank(kInput, args[1], own) && steps.reduce_op(args[2]) &&
+         steps.is_safe(steps.call.inputs, kInput, own.span);
 }
 
 bool all_gather_single(const Reader& reader, Arguments args) {
   Steps steps(reader, kAllGather);
   const auto whole = steps.tensor(kOutput, args[0]), part = steps.tensor(kInput, args[1]);
-  return whole && part && is_whole_of(*whole, *part, steps.size) &&
-         steps.is_safe(steps.call.outputs, kOutput, part->span);
+  return whole && part && is_whole_of(whole, part, steps.size) &&
+         steps.is_safe(steps.call.outputs, kOutput, part.span);
 }
 
 bool reduce_scatter_single(const Reader& reader, Arguments args) {
   Steps steps(reader, kReduceScatter);
   const auto part = steps.tensor(kOutput, args[0]), whole = steps.tensor(kInput, args[1]);
-  return whole && part && is_whole_of(*whole, *part, steps.size) && steps.reduce_op(args[2]) &&
-         steps.is_safe(steps.call.inputs, kInput, part->span);
+  return whole && part && is_whole_of(whole, part, steps.size) && steps.reduce_op(args[2]) &&
+         steps.is_safe(steps.call.inputs, kInput, part.span);
 }
 
 // Two lists, with a whole for each part. `side` is that of the wholes.
@@ -311,9 +312,8 @@ bool all_to_all_single(const Reader& reader, Arguments args) {
   Steps steps(reader, kAllToAll);
   Call& call = steps.call;
   const auto out = steps.look_at(args[0], true), in = steps.look_at(args[1], true);
-  if (!out || !in || out->span.overlaps(in->span) ||
-      !split(*out, args[2], steps.size, call.outputs) ||
-      !split(*in, args[3], steps.size, call.inputs) ||
+  if (!out || !in || out.span.overlaps(in.span) || !split(out, args[2], steps.size, call.outputs) ||
+      !split(in, args[3], steps.size, call.inputs) ||
       reader.group.parts_of(call.outputs)[steps.rank].size !=
           reader.group.parts_of(call.inputs)[steps.rank].size) {
     return false;
@@ -322,8 +322,8 @@ bool all_to_all_single(const Reader& reader, Arguments args) {
   steps.hold(kInput, args[1]);
   if (reader.off) {  // it leaves what fits of the whole input, however that is split
     call.outputs = call.inputs = {};
-    steps.add(kOutput, out->span);
-    steps.add(kInput, in->span);
+    steps.add(kOutput, out.span);
+    steps.add(kInput, in.span);
   }
   return true;
 }
@@ -361,8 +361,8 @@ bool read_message(const Config& config, Arguments args, Message& message) {
   const auto peer = any ? kAnySource : rank_of(config, args[2], args[3]);
   // A rank sends to itself only in a batch, which is the framework's business.
   if (!dense || !tag || !peer || *peer == config.rank || config.size() == 1) return false;
-  message.data = dense->span;
-  message.dtype = dense->dtype;
+  message.data = dense.span;
+  message.dtype = dense.dtype;
   message.peer = *peer;
   message.tag = *tag;
   return true;

@@ -11,6 +11,7 @@ namespace {
 struct Orphan {
   std::shared_ptr<Request> request;
   Operands operands;
+  Pins pins;
 };
 
 // Never destroyed: at exit there is no interpreter left to give the tensors back to.
@@ -22,6 +23,14 @@ std::atomic<bool> some_orphan_ended = false;
 void on_orphan_end() {
   if (some_orphan_ended.exchange(true) || !Py_IsInitialized()) return;
   Py_AddPendingCall([](void*) { return release_ended_operands(), 0; }, nullptr);
+}
+
+PyObject* wait(PyObject* self, Arguments arguments, Py_ssize_t count) {
+  return guarded([&] {
+    std::optional<double> seconds;
+    if (count && arguments[0] != Py_None) seconds = double(nb::float_(arguments[0]));
+    return PyBool_FromLong(nb::inst_ptr<Pending>(self)->wait(seconds));
+  });
 }
 
 }  // namespace
@@ -48,7 +57,8 @@ Pending::~Pending() {
   if (!request_ || request_->ended() || group().is_inherited()) return;
   request_->on_end(on_orphan_end);
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (!request_->ended()) orphans.push_back({std::move(request_), std::move(operands_)});
+  if (!request_->ended())
+    orphans.push_back({std::move(request_), std::move(operands_), std::move(pins_)});
 }
 
 Pending Pending::submit(nb::handle group, const char* name, Operands operands,
@@ -56,7 +66,7 @@ Pending Pending::submit(nb::handle group, const char* name, Operands operands,
   nb::inst_ptr<PyGroup>(group)->with_core(
       [&](Communicator& core, WaitHooks&) { core.queue.submit(job); });
   Pending pending(group, name, std::move(operands), std::move(job));
-  release_ended_operands();
+  pending.pin();
   return pending;
 }
 
@@ -66,8 +76,17 @@ Pending Pending::start(nb::handle group, const Message& message, nb::handle tens
   pending.group().with_core([&](Communicator& core, WaitHooks& hooks) {
     pending.request_ = core.group.p2p().start(message, hooks);
   });
-  release_ended_operands();
+  pending.pin();
   return pending;
+}
+
+// It comes after the start, so that it passes while the peer's answer is on its way.
+void Pending::pin() {
+  if (!request_->ended()) {
+    pins_.add(operands_.outputs);
+    pins_.add(operands_.inputs);
+  }
+  release_ended_operands();
 }
 
 nb::list Pending::result() const {
@@ -84,11 +103,12 @@ bool Pending::with_request(Action action) const {
     answer = is_transfer_ ? action(core.group.p2p(), static_cast<Transfer&>(*request_), hooks)
                           : action(core.queue, static_cast<Job&>(*request_), hooks);
   });
+  if (answer) pins_.clear();
   return answer;
 }
 
 bool Pending::wait(std::optional<double> seconds) const {
-  if ((!request_ || request_->succeeded()) && !group().is_inherited()) return true;
+  if ((!request_ || request_->succeeded()) && !group().is_inherited()) return pins_.clear(), true;
   const Deadline deadline = seconds ? Deadline(deadline_in(*seconds)) : std::nullopt;
   return with_request([&](auto& mover, auto& request, WaitHooks& hooks) {
     return mover.wait(request, hooks, deadline);
@@ -96,7 +116,10 @@ bool Pending::wait(std::optional<double> seconds) const {
 }
 
 bool Pending::done() const {
-  if (!group().is_inherited() && (!request_ || request_->ended() || !group().core())) return true;
+  if (!group().is_inherited()) {
+    if (!request_ || request_->ended()) return pins_.clear(), true;
+    if (!group().core()) return true;
+  }
   return with_request([](auto& mover, auto& request, WaitHooks&) { return mover.poll(request); });
 }
 
@@ -107,8 +130,10 @@ std::optional<int> Pending::sender() const {
 }
 
 void bind_pending(nb::module_& module) {
-  using namespace nb::literals;
-  nb::class_<Pending>(module, "Pending")
+  Pins::look_up(nb::module_::import_("torch"));
+  static PyMethodDef methods[] = {fast_method("wait", wait), {}};
+  const PyType_Slot slots[] = {{Py_tp_methods, methods}, {}};
+  nb::class_<Pending>(module, "Pending", nb::type_slots(slots))
       .def_prop_ro("name", &Pending::name)
       .def_prop_ro("group_source", &Pending::sender)
       .def_prop_ro("source",
@@ -117,7 +142,7 @@ void bind_pending(nb::module_& module) {
                      return rank ? self.group().config().global_ranks[*rank] : rank;
                    })
       .def("result", &Pending::result)
-      .def("wait", &Pending::wait, "seconds"_a = nb::none())
+
       .def("done", &Pending::done);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "python/group.h"
+#include "python/pins.h"
 
 namespace shm {
 
@@ -29,6 +30,7 @@ class Pending {
   const PyGroup& group() const { return *nb::inst_ptr<PyGroup>(group_); }
 
  private:
+  void pin();
   template <class Action>
   bool with_request(Action action) const;
 
@@ -37,6 +39,7 @@ class Pending {
   Operands operands_;
   std::shared_ptr<Request> request_;
   bool is_transfer_ = false;
+  mutable Pins pins_;  // until the request is seen to have ended
 };
 
 // Appends a call's outputs, or its inputs if it has none.

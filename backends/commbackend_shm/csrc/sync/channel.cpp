@@ -1,6 +1,7 @@
 #include "sync/channel.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "sync/mismatch.h"
 
@@ -12,18 +13,67 @@ Channel::Channel(const Segment& segment, Membership& membership, const Config& c
     peers_.push_back({&segment.control(rank).lanes[lane],
                       {segment.buffer(rank, lane, 0), segment.buffer(rank, lane, 1)}});
   }
+  if (size_ > 2) form_domains(config.tuning.domains);
+
+  // Each rank starts with its right-hand neighbour, so that they do not all poll the same line.
+  const auto watch = [&](auto LaneControl::* sets, auto wanted) {
+    for (int hop = 1; hop < size_; ++hop) {
+      const int peer = (rank_ + hop) % size_;
+      auto& theirs = peers_[peer].control->*sets;
+      if (wanted(peer)) watched_.push_back({peer, {&theirs[0], &theirs[1]}});
+    }
+  };
+  watch(&LaneControl::slots,
+        [&](int peer) { return places_.empty() || places_[peer].leader == rank_; });
+  if (places_.empty()) return;
+  if (places_[rank_].leader == rank_) members_ = watched_.size();
+  watch(&LaneControl::summaries, [&](int peer) { return places_[peer].leader == peer; });
+}
+
+// A domain that has too many ranks for one summary becomes several.
+void Channel::form_domains(const std::vector<int>& domains) {
+  for (int rank = 0; rank < std::ssize(domains); ++rank) {
+    int before = rank - 1;
+    while (before >= 0 && domains[before] != domains[rank]) --before;
+    const bool leads = before < 0 || places_[before].index + 1 == kMostDomainRanks;
+    places_.push_back(leads ? Place{rank, 0}
+                            : Place{places_[before].leader, places_[before].index + 1});
+  }
+}
+
+bool Channel::poll() {
+  for (;; ++seen_) {
+    if (seen_ == members_ && !summarized_) summarize();
+    if (seen_ == watched_.size()) return true;
+    if (!arrived(watched(seen_))) return false;
+  }
+}
+
+void Channel::summarize() {
+  Summary& own = summary(rank_);
+  std::memcpy(own.payloads, slot(rank_).payload, summarized_bytes_);
+  bool same = true, lends = call_->lends;
+  for (size_t index = 0; index < members_; ++index) {
+    const int member = watched_[index].rank;
+    std::memcpy(outbox(member, summarized_bytes_), slot(member).payload, summarized_bytes_);
+    same &= !announcing_ || agrees(slot(member));
+    lends |= announcing_ && slot(member).lends;
+  }
+  own.header = call_->header;
+  own.skipped_calls = call_->skipped_calls;
+  own.lends = lends;
+  own.divided = !same;
+  own.flag.store(stamp_, std::memory_order_release);
+  summarized_ = true;
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  if (peers_[rank_].control->sleepers.load(std::memory_order_relaxed)) futex_wake_all(own.flag);
 }
 
 void Channel::await_peers() {
-  int missing = 0;
-  for (int polls = config_.crowded ? 0 : kQuickPolls; missing < size_;) {
-    if (arrived(missing)) {
-      ++missing;
-    } else if (polls-- > 0) {
-      cpu_relax();
-    } else {
-      break;
-    }
+  bool all = poll();
+  for (int polls = config_.crowded ? 0 : kQuickPolls; !all && polls > 0; --polls) {
+    cpu_relax();
+    all = poll();
   }
 
   // A sleeper counts itself and then reads the flag; this rank wrote the flag and now reads the
@@ -31,9 +81,11 @@ void Channel::await_peers() {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   wake_sleepers();
 
-  if (missing < size_) wait_slowly(missing);
+  if (!all) wait_slowly();
   if (announcing_) compare_headers();
   ++stamp_;
+  seen_ = 0;
+  summarized_ = false;
 }
 
 void Channel::wake_sleepers() {
@@ -42,42 +94,35 @@ void Channel::wake_sleepers() {
   }
 }
 
-bool Channel::all_arrived() const {
-  int rank = 0;
-  while (rank < size_ && arrived(rank)) ++rank;
-  return rank == size_;
-}
-
-void Channel::wait_slowly(int missing) {
-  const auto all_arrived = [&] {
-    while (missing < size_ && arrived(missing)) ++missing;
-    return missing == size_;
-  };
-  if (spin_until(all_arrived, *hooks_, config_.crowded)) return;
+void Channel::wait_slowly() {
+  if (spin_until([&] { return poll(); }, *hooks_, config_.crowded)) return;
 
   const auto since = Clock::now();
-  for (auto next_check = since + kTick / 2; !all_arrived();) {
+  for (auto next_check = since + kTick / 2; !poll();) {
     membership_.throw_if_failed();
     if (Clock::now() >= next_check) {
-      check_on(missing, since);
+      check_peers(since);
       next_check = Clock::now() + kTick / 2;
     }
-    Word& flag = slot(missing).flag;
-    Word& sleepers = peers_[missing].control->sleepers;
+    Word& flag = watched(seen_).flag;
+    Word& sleepers = peers_[watched_[seen_].rank].control->sleepers;
     sleepers.fetch_add(1);
     if (const uint32_t seen = flag.load(); !reached(seen)) futex_wait(flag, seen, kTick);
     sleepers.fetch_sub(1);
   }
 }
 
-void Channel::check_on(int first_missing, Clock::time_point since) {
+void Channel::check_peers(Clock::time_point since) {
   std::vector<int> awaited, gone;
-  for (int rank = first_missing; rank < size_; ++rank) {
-    if (arrived(rank)) continue;
+  const auto look_at = [&](int rank, const Announcement& theirs) {
+    if (arrived(theirs)) return;
     awaited.push_back(rank);
     // It may have arrived just before it left.
-    if (membership_.is_gone(rank) && !arrived(rank)) gone.push_back(rank);
-  }
+    if (membership_.is_gone(rank) && !arrived(theirs)) gone.push_back(rank);
+  };
+  for (int rank = 0; rank < size_; ++rank) look_at(rank, slot(rank));
+  // A leader is to blame for its summary only once all the members have come.
+  if (awaited.empty()) look_at(watched_[seen_].rank, watched(seen_));
   if (awaited.empty()) return;
   const std::string what =
       "call " + std::to_string(call_->number) + ", " + describe(call_->header, config_) + ",";
@@ -86,14 +131,18 @@ void Channel::check_on(int first_missing, Clock::time_point since) {
   if (Clock::now() - since > membership_.timeout()) throw membership_.time_out(what, awaited);
 }
 
+bool Channel::agrees(const Announcement& theirs) const {
+  return call_->header.agrees_with(theirs.header) && !theirs.divided &&
+         (call_->skipped_calls & Announcement::kSkippedMask) == theirs.skipped_calls;
+}
+
 void Channel::compare_headers() {
   announcing_ = false;
   bool same = true;
-  for (int rank = 0; rank < size_; ++rank) {
-    if (rank == rank_) continue;
-    const Slot& theirs = slot(rank);
-    same &=
-        call_->header.agrees_with(theirs.header) && call_->skipped_calls == theirs.skipped_calls;
+  anyone_lends_ = call_->lends;
+  for (size_t index = 0; index < watched_.size(); ++index) {
+    same &= agrees(watched(index));
+    anyone_lends_ |= watched(index).lends;
   }
   if (same) [[likely]]
     return;

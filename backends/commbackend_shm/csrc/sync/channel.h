@@ -1,14 +1,15 @@
 // One lane of a group: the ranks move in lock step, each with a flag and a staging buffer.
 //
-// In a step, a rank fills its buffer, publishes its flag, waits for everyone's, and reads theirs. A
-// step can have a second such round. Steps alternate between two sets of slots and buffers, and two
-// are enough: a rank starts step t + 2 only after it has seen every flag of step t + 1, and a peer
-// publishes that flag only after its last access in step t.
+// In a step, a rank fills its buffer, publishes its flag, waits for everyone's, and reads theirs.
+// Steps alternate between two sets of slots and buffers, and two are enough: a rank starts step
+// t + 2 only after it has seen every flag of step t + 1, and a peer publishes that flag only after
+// its last access in step t.
 //
-// Pairs: two ranks use one buffer each, and trade them in every round. Between two rounds a rank
-// has one to itself, so it puts its next data into the very lines that it is reading. It writes to
-// each line that it reads even if it sends nothing back: a line that its holder has not written
-// takes four times as long to move between the dies of an AMD processor.
+// Pairs: two ranks use one buffer each, and trade them in every round of flags, of which their
+// steps can have two. Between two rounds a rank has one to itself, so it puts its next data into
+// the very lines that it is reading. It writes to each line that it reads even if it sends nothing
+// back: a line that its holder has not written takes four times as long to move between the dies of
+// an AMD processor.
 //
 // Why a pair is safe. Number the rounds of a channel 1, 2, ..., across steps and calls. After round
 // k, and until it publishes round k + 1, rank r touches only buffer (r + k) mod 2, so in the same
@@ -18,6 +19,13 @@
 // flag k + 1, which r stores after its own last access. So all accesses to a buffer are ordered,
 // provided that a lane flushes its pending copies before it publishes. Slots are not traded, and
 // alternate by step as above.
+//
+// Domains: where ranks are grouped by the cache that they share, only a domain's first rank watches
+// the flags of its members. It then publishes a summary of their slots, and every rank watches the
+// summaries. Release and acquire are transitive, so a rank that has seen those has in effect seen
+// every flag, and the argument for two buffers covers the summaries too.
+//
+// tests/native/model checks all three under weak memory ordering.
 //
 // One thread uses a channel at a time.
 #pragma once
@@ -37,9 +45,10 @@ class Channel {
     Header header;
     uint64_t number;
     uint32_t skipped_calls;
+    bool lends;  // this rank's input lies in its heap: see collectives/loans.h
   };
 
-  // Binds the channel to a call. With `announce`, its first round compares the ranks' headers.
+  // Binds the channel to a call. With `announce`, its next round compares the ranks' headers.
   void open(const Call& call, WaitHooks& hooks, bool announce) {
     call_ = &call;
     hooks_ = &hooks;
@@ -47,26 +56,35 @@ class Channel {
   }
   bool announcing() const { return announcing_; }
 
-  void next_step() {
+  // With `common_bytes`, every rank's outbox has that size.
+  void next_step(size_t common_bytes = 0) {
     traded_ ^= stamp_ & 1;  // whether the last step had an odd number of rounds
     ++step_;
     stamp_ = 2 * step_;
+    summarized_bytes_ = !places_.empty() && common_bytes <= kInlineBytes ? common_bytes : 0;
   }
 
   // Where `rank` puts `bytes` for this step.
   byte* outbox(int rank, size_t bytes) const {
-    return bytes <= kInlineBytes ? slot(rank).payload : buffer(rank);
+    if (bytes > kInlineBytes) return buffer(rank);
+    if (!summarized_bytes_ || rank == rank_) return slot(rank).payload;
+    return summary(places_[rank].leader).payloads + places_[rank].index * summarized_bytes_;
   }
   byte* buffer(int rank) const {
     return is_pair() ? peers_[rank ^ traded_].buffers[0] : peers_[rank].buffers[step_ & 1];
   }
+  // Not for a pair. Between the steps, this rank may begin to fill it.
+  byte* next_buffer() const { return peers_[rank_].buffers[~step_ & 1]; }
   bool is_pair() const { return size_ == 2; }
   // For a reducer to write to: the outbox of a pair's other rank, or else null.
   byte* claimable(size_t bytes) const {
     return is_pair() && bytes > kInlineBytes ? buffer(1 - rank_) : nullptr;
   }
-  // A rank's header, during the step that announced it.
+
+  // What the ranks said, during the step that announced it.
   Header header(int rank) const { return slot(rank).header; }
+  bool lends(int rank) const { return slot(rank).lends; }
+  bool anyone_lends() const { return anyone_lends_; }
 
   void write_probe() { peers_[rank_].control->probe.store(step_, std::memory_order_relaxed); }
   // A different peer's in each step.
@@ -80,6 +98,7 @@ class Channel {
     if (announcing_) {
       own.header = call_->header;
       own.skipped_calls = call_->skipped_calls;
+      own.lends = call_->lends;
     }
     own.flag.store(stamp_, std::memory_order_release);
   }
@@ -87,16 +106,12 @@ class Channel {
   // For a long gap between the halves. It can miss a peer that is only just falling asleep, whom
   // `await_peers` then wakes.
   void wake_sleepers();
-  bool all_arrived() const;
+  // Between the halves: whether the second would not have to wait.
+  bool poll();
 
   void sync() {
     publish();
     await_peers();
-  }
-  // A step without data.
-  void barrier() {
-    next_step();
-    sync();
   }
 
  private:
@@ -104,26 +119,46 @@ class Channel {
     LaneControl* control;
     byte* buffers[2];
   };
+  struct Place {
+    int leader, index;
+  };
+  // A flag to wait for, in each of the two sets.
+  struct Watched {
+    int rank;
+    Announcement* sets[2];
+  };
 
   Slot& slot(int rank) const { return peers_[rank].control->slots[step_ & 1]; }
+  Summary& summary(int leader) const { return peers_[leader].control->summaries[step_ & 1]; }
+  Announcement& watched(size_t index) const { return *watched_[index].sets[step_ & 1]; }
   bool reached(uint32_t flag) const { return static_cast<int32_t>(flag - stamp_) >= 0; }
-  bool arrived(int rank) const {
-    return rank == rank_ || reached(slot(rank).flag.load(std::memory_order_acquire));
+  bool arrived(const Announcement& theirs) const {
+    return reached(theirs.flag.load(std::memory_order_acquire));
   }
+  bool agrees(const Announcement& theirs) const;
 
-  void wait_slowly(int first_missing);
-  void check_on(int first_missing, Clock::time_point since);
+  void form_domains(const std::vector<int>& domains);
+  void summarize();
+  void wait_slowly();
+  void check_peers(Clock::time_point since);
   void compare_headers();
 
   Membership& membership_;
   const Config& config_;
   const int rank_, size_;
   std::vector<Peer> peers_;
+  std::vector<Place> places_;     // by rank, if there are domains
+  std::vector<Watched> watched_;  // a leader's begin with its members
+  size_t members_ = SIZE_MAX;     // how many those are, if it is a leader
+
   uint32_t step_ = 0, stamp_ = 0;  // they wrap around
   int traded_ = 0;
+  size_t seen_ = 0;  // how many of `watched_` have arrived in this round
+  size_t summarized_bytes_ = 0;
+  bool summarized_ = false;
   const Call* call_ = nullptr;
   WaitHooks* hooks_ = nullptr;
-  bool announcing_ = false;
+  bool announcing_ = false, anyone_lends_ = false;
 };
 
 }  // namespace shm

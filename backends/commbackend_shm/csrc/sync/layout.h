@@ -20,17 +20,33 @@ namespace shm {
 inline constexpr size_t kApart = 2 * kLineBytes;
 inline constexpr size_t kInlineBytes = 32;
 
-// One cache line carries a step's flag, the call's header and a tiny payload.
-struct alignas(kApart) Slot {
+inline constexpr int kMostDomainRanks = 16;
+
+// A step's flag, and in a call's first step what the call is.
+struct Announcement {
+  static constexpr uint32_t kSkippedMask = (1 << 30) - 1;
+
   Word flag;
-  uint32_t skipped_calls;
+  uint32_t skipped_calls : 30;
+  uint32_t lends : 1;
+  uint32_t divided : 1;  // in a summary: the members' calls differ
   Header header;
+};
+
+// One cache line carries a rank's announcement and a tiny payload.
+struct alignas(kApart) Slot : Announcement {
   byte payload[kInlineBytes];
 };
-static_assert(offsetof(Slot, payload) + kInlineBytes == kLineBytes);
+static_assert(sizeof(Announcement) + kInlineBytes == kLineBytes);
+
+// The slots of a domain's ranks, with their payloads side by side.
+struct alignas(kApart) Summary : Announcement {
+  byte payloads[kMostDomainRanks * kInlineBytes];
+};
 
 struct LaneControl {
   Slot slots[2];
+  Summary summaries[2];
   alignas(kApart) Word sleepers;  // peers that sleep on one of the flags
   alignas(kApart) Word probe;     // written only so that the peers can time reading it
 };
@@ -43,14 +59,14 @@ struct FailureRecord {
 
 // Sends and receives: see p2p/engine.h.
 struct ControlMessage {
-  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment } kind;
+  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment, kLoan, kReturn } kind;
   DType dtype;
   uint16_t block;
   int32_t tag;
   uint64_t id, bytes;
 };
 
-inline constexpr size_t kRingPayloadBytes = 224;
+inline constexpr size_t kRingPayloadBytes = 96;
 inline constexpr uint64_t kRingSlots = 31;
 inline constexpr size_t kBlocks = 64, kBlockBytes = 16 << 10;
 
@@ -64,9 +80,10 @@ struct alignas(kApart) RingSlot {
 // From one sender to one receiver.
 struct alignas(4096) Ring {
   RingSlot slots[kRingSlots];
-  alignas(kApart) std::atomic<uint64_t> read, matched;
+  alignas(kApart) std::atomic<uint64_t> read;
+  std::atomic<uint64_t> matched;
 };
-static_assert(sizeof(Ring) == 8 << 10);
+static_assert(sizeof(Ring) == 4 << 10);
 
 struct RankControl {
   enum Presence : uint32_t { kPresent, kLeft, kDied };
@@ -86,6 +103,8 @@ struct RankControl {
   std::atomic<bool> is_sender[kMaxRanks];  // whether that rank has opened its ring to this one
   alignas(kApart) std::atomic<uint64_t> released_blocks;
 
+  alignas(kApart) uint64_t loans[kMaxRanks];  // see collectives/loans.h
+
   LaneControl lanes[kMaxLanes];
 };
 
@@ -95,19 +114,20 @@ class Layout {
  public:
   Layout(int size, const Tuning& tuning)
       : buffer_bytes_(round_up(tuning.buffer_bytes, kPageBytes)),
+        staging_bytes_(2 * tuning.lanes * buffer_bytes_ + kSkewPeriod),
         blocks_(kControlBytes + size * sizeof(Ring)),
         buffers_(blocks_ + kBlocks * kBlockBytes),
-        end_(round_up(buffers_ + 2 * tuning.lanes * buffer_bytes_, kLargestPageBytes)) {}
+        end_(round_up(buffers_ + staging_bytes_, kLargestPageBytes)) {}
 
   static constexpr size_t kControlBytes = round_up(sizeof(RankControl), alignof(Ring));
 
   size_t region_bytes() const { return end_; }
-  size_t staging_bytes() const { return end_ - buffers_; }
+  size_t staging_bytes() const { return staging_bytes_; }
 
  protected:
   static constexpr size_t kPageBytes = 4 << 10, kLargestPageBytes = 64 << 10;
 
-  size_t buffer_bytes_, blocks_, buffers_, end_;
+  size_t buffer_bytes_, staging_bytes_, blocks_, buffers_, end_;
 };
 
 class Segment : private Layout {
@@ -118,6 +138,7 @@ class Segment : private Layout {
       throw std::invalid_argument("the memory does not have the group's layout");
     }
     mapping_->hide_from_children();
+    mapping_->leave_out_of_dumps();
   }
 
   RankControl& control(int rank) const {
@@ -131,7 +152,7 @@ class Segment : private Layout {
   }
   Span staging(int rank) const { return {mapping_->region(rank) + buffers_, staging_bytes()}; }
   byte* buffer(int rank, int lane, int parity) const {
-    return mapping_->region(rank) + buffers_ + (2 * lane + parity) * buffer_bytes_;
+    return mapping_->region(rank) + buffers_ + skew_of(rank) + (2 * lane + parity) * buffer_bytes_;
   }
 
  private:

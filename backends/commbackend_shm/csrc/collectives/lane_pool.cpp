@@ -1,4 +1,4 @@
-#include "collectives/lanes.h"
+#include "collectives/lane_pool.h"
 
 #include <utility>
 
