@@ -50,6 +50,7 @@ from ._api.groups import (
     new_group,
     shrink,
 )
+from ._api.growth import grow, join
 from ._api.mesh import init_device_mesh
 from ._api.process import is_distributed, is_local_main_process, is_main_process, zero_first
 from ._api.switches import (
@@ -126,6 +127,7 @@ __all__ = [
     "get_rank",
     "get_world_group",
     "get_world_size",
+    "grow",
     "inference_all_reduce",
     "init",
     "init_device_mesh",
@@ -135,6 +137,7 @@ __all__ = [
     "is_local_main_process",
     "is_main_process",
     "isend",
+    "join",
     "monitored_barrier",
     "new_group",
     "recorder",

@@ -90,7 +90,8 @@ class HybridBackend(Backend):
             engine.do_enter_worker()
 
     def dead_ranks(self) -> Sequence[int]:
-        return [self._hosts.neighbours[position] for position in self._local.dead_ranks()]
+        nearby = [self._hosts.neighbours[position] for position in self._local.dead_ranks()]
+        return sorted({*nearby, *self._network.dead_ranks()})
 
     def can_move(self, dtype: torch.dtype) -> bool:
         return self._local.can_move(dtype)

@@ -22,6 +22,7 @@ from ._gloo_threads import WaitQueue
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
 _SCRATCH_BYTES = 8 << 20
+_CONNECT_SECONDS = 15
 # Gloo is given these as bytes. They keep their dtypes until then, so that a receive can compare.
 _AS_BYTES = (
     *(torch.bool, torch.int16, torch.uint16, torch.uint32, torch.uint64),
@@ -57,10 +58,12 @@ class TorchGlooBackend(TorchBackend):
         return {"torch": str(torch.__version__)}
 
     def do_connect(self) -> None:
+        # Made first, while the peers can still be told that an interface is wrong.
+        gloo: Any = dist.ProcessGroupGloo
+        names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
         try:
-            # Tried first, while the peers can still be told that it is wrong.
-            for interface in filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")):
-                dist.ProcessGroupGloo.create_device(interface=interface)
+            self._devices = [gloo.create_device(interface=name) for name in names]
+            self._devices = self._devices or [gloo.create_default_device()]
         except RuntimeError as error:
             raise self._unreachable(error) from error
         self._compares = self.options.get("compare", True)
@@ -87,6 +90,9 @@ class TorchGlooBackend(TorchBackend):
             if links.abandoned is not None and not links.abandoned.is_completed():
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))  # never destructed
         self._group = self._links = self._mailbox = None
+
+    def dead_ranks(self) -> Sequence[int]:
+        return links.dead_peers() if (links := self._links) else ()
 
     def can_move(self, dtype: torch.dtype) -> bool:
         return dtype in _AS_BYTES or super().can_move(dtype)
@@ -171,10 +177,18 @@ class TorchGlooBackend(TorchBackend):
         self._run(start, inbox, outbox, *split_sizes, options(c10d.AllToAllOptions))
 
     def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        gloo: Any = dist.ProcessGroupGloo
+        settings = gloo._Options()
+        settings._devices, settings._threads = self._devices, 2 * len(self._devices)
+        # Every rank is ready by now, and nothing else would end the wait for one that has died.
+        settings._timeout = min(timeout, timedelta(seconds=_CONNECT_SECONDS + size / 2))
+        self._devices = []
         try:
-            return dist.ProcessGroupGloo(store, rank, size, timeout)
+            group = gloo(store, rank, size, settings)
         except RuntimeError as error:
             raise self._unreachable(error) from error
+        group._set_default_timeout(timeout)
+        return group
 
     def _unreachable(self, error: RuntimeError) -> CommError:
         me = self.ranks[self.rank]

@@ -5,7 +5,6 @@ Gloo has no abort. A wait for a transfer that times out closes every connection,
 
 import contextlib
 import ctypes
-import functools
 import queue
 import sys
 import threading
@@ -33,6 +32,11 @@ _WATCH_SECONDS = 1.0
 # A peer that has died may have sent all that the call needs, which is then still being copied.
 _GRACE_SECONDS = 3.0
 
+# Each costs a thread. Whoever sees a death tells the rest.
+_WATCHED_PEERS = 16
+# What a rank says last. One that dies says nothing.
+_DIED, _LEFT, _GAVE_UP = range(3)
+
 _ALL_MEMORY = ctypes.c_char * sys.maxsize  # ctypes would make a type for every length
 
 
@@ -40,17 +44,16 @@ class Links:
     def __init__(self, group: Any, rank: int, size: int, timeout: float) -> None:
         self._group, self.timeout = group, timeout
         self.peers = [peer for peer in range(size) if peer != rank]
-        # Watching these is enough for a collective: each rank that gives up looks dead to its own.
-        self._neighbours = list({(rank - 1) % size, (rank + 1) % size} - {rank})
+        self._nearest = sorted(
+            self.peers, key=lambda peer: min((peer - rank) % size, (rank - peer) % size)
+        )
         self.waiters = Waiters()
         self._is_cut = False
         #: A collective that was given up. Gloo's destructor would wait for it.
         self.abandoned: Any = None
         # Posted later, a receive could reset the connection of a peer that has just exited, and
         # lose its last bytes.
-        self._lifelines = {
-            peer: _Lifeline(self.recv(_spare_byte(), peer, _GOODBYE_TAG)) for peer in self.peers
-        }
+        self._lifelines = {peer: _Lifeline(self, peer) for peer in self.peers}
 
     @property
     def broken(self) -> str | None:
@@ -69,7 +72,8 @@ class Links:
         try:
             while not _ends_within_slice(work):
                 # Gloo applies the timeout itself, to each step: a long transfer is not late.
-                self.raise_if_hopeless(self._neighbours, started)
+                # Two neighbours are enough to watch: each that gives up is lost to its own.
+                self.raise_if_hopeless(self._nearest[:2], started)
         except BaseException:
             self.abandoned = work
             raise
@@ -81,17 +85,25 @@ class Links:
         now = time.monotonic()
         if now - started < _WATCH_SECONDS:
             return
-        for peer in peers:
-            lifeline = self._lifelines[peer]
-            if not lifeline.watched:
-                lifeline.watched = True
-                self.waiters.run(lifeline.await_end)
-            if lifeline.died_at and now - max(lifeline.died_at, started) > _GRACE_SECONDS:
+        for lifeline in map(self._watch, peers):
+            if lifeline.broke_at and now - max(lifeline.broke_at, started) > _GRACE_SECONDS:
                 raise lost(self._closed_peers())
 
-    def has_died(self, peer: int) -> bool:
-        """Of a peer whose connection has closed: whether it failed to say goodbye."""
-        return self._lifelines[peer].await_end()
+    def has_left(self, peer: int) -> bool:
+        """Of a peer whose connection has closed: whether it had finished."""
+        return self._lifelines[peer].await_end() == _LEFT
+
+    def dead_peers(self) -> list[int]:
+        """Some of them. Gloo's own timeout closes without a word, hence the grace."""
+        if self.broken:
+            return []
+        settled = time.monotonic() - _GRACE_SECONDS
+        lifelines = {peer: self._watch(peer) for peer in self._nearest[:_WATCHED_PEERS]}
+        return [
+            peer
+            for peer, lifeline in lifelines.items()
+            if lifeline.broke_at and lifeline.broke_at < settled and lifeline.await_end() == _DIED
+        ]
 
     def explain(self, error: RuntimeError) -> Exception:
         explained = translate(error)
@@ -101,20 +113,39 @@ class Links:
 
     def cut(self) -> None:
         """Closes every connection, which fails the calls on both of its ends."""
-        self._is_cut = True
+        if not self._is_cut:
+            self._is_cut = True
+            self._say_goodbye(_GAVE_UP, timedelta(milliseconds=1))
         if self.peers:
             # There is a context for each network interface, and the tag picks one.
             for context in range(len(self._group.options._devices)):
                 tag = _FIRST_UNANSWERED_TAG + context
                 with contextlib.suppress(RuntimeError):
-                    self._group.recv_anysource([_spare_byte()], tag).wait(timedelta(milliseconds=1))
+                    self._group.recv_anysource([_byte()], tag).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        for peer in () if self.broken else self.peers:
-            with contextlib.suppress(RuntimeError):
-                self._group.send([_spare_byte()], peer, _GOODBYE_TAG).wait(_SLICE)
+        if not self.broken:
+            self._is_cut = True
+            self._say_goodbye(_LEFT, _SLICE)
         self.cut()
         self.waiters.close()
+
+    def _say_goodbye(self, word: int, patience: timedelta) -> None:
+        works = []
+        for peer in self.peers:
+            with contextlib.suppress(RuntimeError):
+                works.append(self._group.send([_byte(word)], peer, _GOODBYE_TAG))
+        for work in works:
+            with contextlib.suppress(RuntimeError):
+                work.wait(patience)
+
+    def _watch(self, peer: int) -> "_Lifeline":
+        lifeline = self._lifelines[peer]
+        if not lifeline.watched:
+            with contextlib.suppress(RuntimeError):  # without a thread, the timeout must do
+                self.waiters.run(lifeline.await_end)
+                lifeline.watched = True
+        return lifeline
 
     def _post(self, post: Callable[..., Any], tensor: Tensor, peer: int, tag: int) -> Any:
         try:
@@ -126,7 +157,7 @@ class Links:
         closed = []
         for peer in self.peers:
             try:
-                self._group.recv([_spare_byte()], peer, _FIRST_UNANSWERED_TAG)
+                self._group.recv([_byte()], peer, _FIRST_UNANSWERED_TAG)
             except RuntimeError:
                 closed.append(peer)
         return closed
@@ -168,20 +199,23 @@ class GlooTransfer(Transfer):
 
 
 class _Lifeline:
-    """A receive that a peer answers as it leaves, and that fails if the peer dies or gives up."""
+    """A receive for a peer's last word, which fails if the peer dies."""
 
-    def __init__(self, work: Any) -> None:
-        self._work, self._lock = work, threading.Lock()
+    def __init__(self, links: Links, peer: int) -> None:
+        self._word, self._lock = _byte(_DIED), threading.Lock()
+        self._work = links.recv(self._word, peer, _GOODBYE_TAG)
         self.watched = False
-        self.died_at: float | None = None
+        #: When it was seen that the peer had died or given up.
+        self.broke_at: float | None = None
 
-    def await_end(self) -> bool:
-        """Blocks until the peer is gone, and returns whether it died."""
+    def await_end(self) -> int:
+        """Blocks until the peer is gone, and returns its word."""
         with self._lock:
-            if self._work is not None and not completes(self._work):
-                self.died_at = time.monotonic()
-            self._work = None
-        return self.died_at is not None
+            if self._work is not None:
+                completes(self._work)
+                self._work = None
+                self.broke_at = None if memory(self._word)[0] == _LEFT else time.monotonic()
+        return memory(self._word)[0]
 
 
 def lost(peers: Sequence[int], text: str = "the connection has closed") -> ConnectionError:
@@ -195,9 +229,8 @@ def memory(tensor: Tensor) -> memoryview:
     return memoryview(_ALL_MEMORY.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
 
 
-@functools.cache
-def _spare_byte() -> Tensor:
-    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+def _byte(value: int = 0) -> Tensor:
+    return torch.full((1,), value, dtype=torch.uint8, device="cpu")
 
 
 def _ends_within_slice(work: Any) -> bool:

@@ -54,7 +54,7 @@ class Mailbox:
     def __init__(self, links: Links, matcher: Matcher[GlooTransfer]) -> None:
         self._links, self._matcher = links, matcher
         self._peers = {rank: _Peer(rank, links) for rank in links.peers}
-        self._gone: dict[int, bool] = {}  # whether each died
+        self._gone: dict[int, bool] = {}  # whether each died or gave up
         self._bodies = itertools.count()
         self._lock = threading.Lock()
 
@@ -177,7 +177,7 @@ class Mailbox:
 
     def _lose(self, peer: _Peer) -> None:
         """Ends the transfers that needed more of a peer whose last frame has been read."""
-        died = self._links.has_died(peer.rank)
+        died = not self._links.has_left(peer.rank)
         with self._lock:
             self._gone[peer.rank] = died
             for send, _ in peer.unconfirmed.values():

@@ -40,8 +40,12 @@ def attempt(use_store: Callable[[], T], seconds: float) -> T | None:
             return
 
     thread = threading.Thread(target=run, name="commbackend-store", daemon=True)
-    thread.start()
-    thread.join(seconds)
+    try:
+        thread.start()
+    except RuntimeError:  # that no thread is left may be just what the peers must hear
+        run()
+    else:
+        thread.join(seconds)
     return results[0] if results else None
 
 

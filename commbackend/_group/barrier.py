@@ -1,8 +1,11 @@
 """A barrier with a timeout of its own, whose error names every rank that is missing."""
 
-from .._base.errors import CommTimeoutError, name_ranks
-from .._base.store import poll
+from .._base.errors import CommTimeoutError, PeerError, name_ranks
+from .._ops.primitives import Primitives
 from .state import GroupState
+
+# The transport's own timeout must come second, since it may not know who is missing.
+_MARGIN = 0.9
 
 
 def barrier_within(state: GroupState, name: str, seconds: float) -> None:
@@ -15,12 +18,24 @@ def barrier_within(state: GroupState, name: str, seconds: float) -> None:
         reached = health.detector.notes("barrier") or {0: None}
         return [rank for rank, count in reached.items() if count != state.monitored_barriers]
 
-    # The transport gives up after the group's timeout, so any time beyond it passes here.
-    spare = seconds - 0.9 * group.timeout if seconds > group.timeout else 0.0
+    spare = 0.0
     if call.family not in state.off:
         health.detector.note("barrier", state.monitored_barriers)
-        if spare:
-            poll(lambda: health.has_failed_anywhere() or not missing(), spare)
+        if type(call.engine).do_set_timeout is not Primitives.do_set_timeout:
+            call.timeout = seconds / _MARGIN if seconds > group.timeout else None
+        elif seconds > group.timeout:  # its timeout may be fixed, so the time beyond passes here
+            spare = seconds - _MARGIN * group.timeout
+            try:
+                state.origin.lookout.asking(state).wait(
+                    f"{name} on group {group.group_name!r}",
+                    lambda: health.has_failed_anywhere() or not missing(),
+                    spare,
+                    group.ranks,
+                )
+            except PeerError as lost:
+                health.fail_all(lost)
+            if cause := health.detector.first_cause():
+                health.fail(cause)
     work = state.submit(call, async_op=True, may_queue=False)
     if work and not work.wait_for(seconds - spare):
         absent = missing()

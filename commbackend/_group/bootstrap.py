@@ -1,6 +1,8 @@
 """How the members of a group meet before its transport exists."""
 
+import contextlib
 import json
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,16 +10,26 @@ from torch.distributed import Store
 
 from .._base.errors import CommError, CommTimeoutError, PeerError, name_ranks
 from .._base.store import attempt, poll, publish_cause, published_cause
+from .lookout import Lookout
+
+# How long rank 0 keeps the store up for the other members, once one of them has failed or gone.
+_LINGER_SECONDS = 1.0
 
 
 class StoreBootstrap:
     """Rounds in which every member leaves a value in the store and reads all the others'."""
 
     def __init__(
-        self, store: Store, rank: int, ranks: Sequence[int], name: str, timeout: float
+        self,
+        store: Store,
+        rank: int,
+        ranks: Sequence[int],
+        name: str,
+        timeout: float,
+        lookout: Lookout,
     ) -> None:
         self.store, self.rank, self.ranks, self.name = store, rank, ranks, name
-        self.timeout = timeout
+        self.timeout, self._lookout = timeout, lookout
         self._rounds = 0
 
     def share(self, value: Any) -> list[Any]:
@@ -25,7 +37,7 @@ class StoreBootstrap:
         self._rounds += 1
         try:
             self.store.set(keys[self.rank], json.dumps(value))
-            poll(lambda: self.store.check(keys) or self.store.check(["cause"]), self.timeout)
+            self._wait(keys)
             if self.store.check(keys):
                 return [json.loads(text) for text in self.store.multi_get(keys)]
             raise published_cause(self.store) or publish_cause(self.store, self._absent(keys))
@@ -33,6 +45,19 @@ class StoreBootstrap:
             raise
         except RuntimeError as error:
             raise self._store_lost(error) from error
+
+    def _wait(self, keys: list[str]) -> None:
+        store = self.store
+        try:
+            self._lookout.wait(
+                f"set-up of group {self.name!r}",
+                lambda: store.check(keys) or store.check(["cause"]),
+                self.timeout,
+                self.ranks,
+                lambda rank: not store.check([keys[self.ranks.index(rank)]]),
+            )
+        except PeerError as lost:
+            raise publish_cause(store, lost) from None
 
     def __enter__(self) -> "StoreBootstrap":
         return self
@@ -45,11 +70,19 @@ class StoreBootstrap:
         text = f"rank {me} failed while setting up group {self.name!r}: {error!r}"
         cause = error if isinstance(error, CommError) else PeerError(text, [me])
 
-        def give_up() -> None:
-            publish_cause(self.store, cause)  # for the members who wait in `share`
-            self._adjourn(1.0)
+        # A transport that loses a peer while it connects can only guess at the reason.
+        guessing = isinstance(error, Exception) and not isinstance(error, PeerError)
+        if gone := self._lookout.gone(self.ranks) if guessing else []:
+            text = f"set-up of group {self.name!r} lost {name_ranks(gone)}, which died or left"
+            cause = PeerError(text, gone)
 
-        attempt(give_up, 2.0)
+        def give_up() -> CommError:
+            first = publish_cause(self.store, cause)  # for the members who wait in `share`
+            self._adjourn(_LINGER_SECONDS)
+            return first
+
+        if attempt(give_up, _LINGER_SECONDS + 1.0) is cause and gone:
+            raise cause from error
 
     def _adjourn(self, seconds: float) -> None:
         if self.store.add("left", 1) == len(self.ranks):
@@ -60,7 +93,7 @@ class StoreBootstrap:
             self.store.delete_key("left")
             self.store.set("adjourned", "yes")
         if self.ranks[self.rank] == 0:
-            outstay(self.store, seconds)
+            outstay(self.store, seconds, self.ranks, self._lookout)
 
     def _keys(self, number: int) -> list[str]:
         return [f"round{number}/{rank}" for rank in range(len(self.ranks))]
@@ -76,10 +109,18 @@ class StoreBootstrap:
     def _store_lost(self, error: Exception) -> CommError:
         return PeerError(
             f"set-up of group {self.name!r} lost the rendezvous store, which rank 0 "
-            f"hosts unless the launcher does: {error}"
+            f"hosts unless the launcher does: {error}",
+            self._lookout.gone(self.ranks),
         )
 
 
-def outstay(store: Store, seconds: float) -> None:
+def outstay(store: Store, seconds: float, ranks: Sequence[int], lookout: Lookout) -> None:
     """Waits for a meeting to end. Rank 0 may host the store, and may exit once it has its group."""
-    poll(lambda: store.check(["adjourned"]), seconds)
+
+    def has_adjourned() -> bool:
+        return bool(store.check(["adjourned"]))
+
+    started = time.monotonic()
+    with contextlib.suppress(PeerError):
+        lookout.wait("set-up", lambda: has_adjourned() or store.check(["cause"]), seconds, ranks)
+    poll(has_adjourned, min(_LINGER_SECONDS, started + seconds - time.monotonic()))

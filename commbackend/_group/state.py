@@ -5,12 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.distributed import PrefixStore
+from torch.distributed import PrefixStore, Store
 
 from .._ops.primitives import Primitives
 from .._runtime.dispatcher import Dispatcher
 from .._runtime.session import Session, current
 from .bootstrap import StoreBootstrap
+from .lookout import Lookout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Origin:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the common options
     #: What torch.distributed was given for an accelerator's backend, as options of that backend.
     device_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    lookout: Lookout = dataclasses.field(default_factory=Lookout)
+    #: The store as the job was given it, where a new process can find the world.
+    job_store: Store | None = None
 
 
 class GroupState(Dispatcher):
@@ -41,7 +45,9 @@ class GroupState(Dispatcher):
         #: The backend for each device type, if the group only routes calls to them.
         self.routes: Mapping[str, Primitives] = {}
         store = PrefixStore("setup", group.store)
-        self.bootstrap = StoreBootstrap(store, group.rank, origin.ranks, origin.name, group.timeout)
+        self.bootstrap = StoreBootstrap(
+            store, group.rank, origin.ranks, origin.name, group.timeout, origin.lookout
+        )
 
     def connect(self) -> None:
         group, origin = self.group, self.origin

@@ -13,6 +13,7 @@ from torch.distributed import PrefixStore, Store
 
 from .._base.errors import CommTimeoutError, PeerError, name_ranks
 from .._base.store import poll, read_present
+from .._group.lookout import Process, this_process
 from .._ops.transport import Rendezvous
 
 _CONFIRMED = "confirmed"
@@ -22,12 +23,13 @@ _CONFIRMED = "confirmed"
 _answered: set[tuple[str, int]] = set()
 
 
-def fresh_namespace(place: Rendezvous, timeout: float) -> Store:
-    """Every rank calls this together."""
+def fresh_namespace(place: Rendezvous, timeout: float) -> tuple[Store, list[Process]]:
+    """Every rank calls this together. It also gives each rank's process."""
     board = _Board(PrefixStore(f"commbackend/{place.size}", place.store), place.rank, place.size)
     try:
+        board.introduce()
         if name := board.propose(timeout) if place.rank == 0 else board.answer(timeout):
-            return PrefixStore(name, board.store)
+            return PrefixStore(name, board.store), board.processes()
         absent = board.absent() or [0]
     except RuntimeError as error:
         raise PeerError(
@@ -44,6 +46,13 @@ class _Board:
     def __init__(self, store: Store, rank: int, size: int) -> None:
         self.store, self._rank = store, rank
         self._keys = [f"answer/{rank}" for rank in range(size)]
+        self._process_keys = [f"process/{rank}" for rank in range(size)]
+
+    def introduce(self) -> None:
+        self.store.set(self._process_keys[self._rank], json.dumps(this_process()))
+
+    def processes(self) -> list[Process]:
+        return [*map(json.loads, self.store.multi_get(self._process_keys))]
 
     def propose(self, timeout: float) -> str | None:
         name = secrets.token_hex(8)

@@ -43,8 +43,21 @@ def find(
         raise ConfigError(f"rank {rank} does not exist in a world of size {size}")
     if store is None:
         store = _open_store(url.geturl(), rank, size, launcher, timeout)
-    local_rank = _first(None, None, launcher.local_rank)
-    return Rendezvous(store, rank, size, rank if local_rank is None else local_rank)
+    return Rendezvous(store, rank, size, find_local_rank(rank))
+
+
+def find_running_job(init_method: str | None, store: Store | None, timeout: float) -> Store:
+    """Its store, for a process that is none of its ranks yet."""
+    if store is not None and init_method is not None:
+        raise ValueError("pass init_method or store, not both")
+    if store is not None:
+        return store
+    return _open_store((init_method or "env://").strip(), -1, -1, TORCHRUN, timeout)
+
+
+def find_local_rank(default: int) -> int:
+    local_rank = _first(None, None, find_launcher().local_rank)
+    return default if local_rank is None else local_rank
 
 
 def _first(argument: int | None, query: str | None, variable: str) -> int | None:
@@ -80,7 +93,7 @@ def _open_store(method: str, rank: int, size: int, launcher: Launcher, timeout: 
     if launcher is not TORCHRUN and os.environ.get(launcher.local_size) == str(size):
         return _file_store(_job_file(launcher), size)
     raise ConfigError(
-        f"the {size} ranks have nowhere to meet: set MASTER_ADDR and MASTER_PORT to rank 0's host "
+        "the ranks have nowhere to meet: set MASTER_ADDR and MASTER_PORT to rank 0's host "
         "and a free port, or pass init_method or store"
     )
 
@@ -105,7 +118,8 @@ def _tcp_store(host: str, port: str, rank: int, timeout: float) -> Store:
                 raise ConfigError(
                     f"rank 0 cannot host the store on port {port}: {error}"
                 ) from error
-            text = f"rank {rank} did not reach the store of rank 0 at {host}:{port}: {error}"
+            who = f"rank {rank}" if rank >= 0 else "join"
+            text = f"{who} did not reach the store of rank 0 at {host}:{port}: {error}"
             raise CommTimeoutError(text, [0]) from error
     return _stores[key]
 

@@ -54,7 +54,7 @@ def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) ->
     inherited = {**(environment.debug_settings() if is_root else {}), **origin.settings}
     origin = dataclasses.replace(origin, spec=spec, settings=inherited | check_spec(spec))
     with StoreBootstrap(
-        choosing_store(store), rank, origin.ranks, origin.name, timeout
+        choosing_store(store), rank, origin.ranks, origin.name, timeout, origin.lookout
     ) as bootstrap:
         if is_root:
             environment.apply_switches(current.session)

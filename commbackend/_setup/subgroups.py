@@ -16,12 +16,12 @@ from .._base.errors import CommError
 from .._base.values import Timeout, parse_duration
 from .._group.backend import OPERATIONS, Backend
 from .._group.bootstrap import outstay
+from .._group.lookout import Lookout
 from .._group.state import GroupState, state_of, states_in
-from .._ops.transport import Rendezvous, Transfer
-from .._runtime.session import process
+from .._ops.transport import Transfer
+from .._runtime.session import Session, current, process
 from .._runtime.work import Work, finished
 from .selection import build, check_spec, choosing_store
-from .world import build_world
 
 
 def new_group(
@@ -44,12 +44,13 @@ def new_group(
         name=name or _default_name(members),
         parent=parent,
         device_options=device_options or {},
+        lookout=state_of(parent).origin.lookout.asking(state_of(parent)),
     )
     store, me = _store_for(parent, members), parent.ranks[parent.rank]
     if me in members:
         return build(spec or origin.spec, store, members.index(me), seconds, origin)
     if me == 0:
-        outstay(choosing_store(store), seconds)
+        outstay(choosing_store(store), seconds, members, origin.lookout)
     return NonMember(store, -1, -1, seconds, _origin=origin)
 
 
@@ -64,33 +65,37 @@ def new_inner(owner: Backend, spec: str, group_ranks: Sequence[int], role: str) 
 
 
 def without_ranks(group: Backend, group_ranks: Sequence[int]) -> Backend:
-    """`rebuild`, for torch, which tells the survivors who they are and ends its own groups."""
+    """A shrink for torch, which tells the survivors who they are and ends its own groups."""
     survivors = [member for rank, member in enumerate(group.ranks) if rank not in group_ranks]
-    survivor = rebuild(group, PrefixStore("shrink", group.store), survivors, GroupState.destroy)
-    assert survivor
-    return survivor
+    state = state_of(group)
+    was_world = state.session.world is group
+    retire(state, "shrink", GroupState.destroy)
+    return successor(state, PrefixStore("shrink", group.store), survivors, was_world)
 
 
-def rebuild(
-    group: Backend, store: Store, survivors: Sequence[int], end: Callable[[GroupState], None]
-) -> Backend | None:
-    """Ends `group`, and replaces it by one of these global ranks. None on any other rank."""
-    state, me = state_of(group), group.ranks[group.rank]
-    session = state.session
-    was_world = session.world is group
+def retire(state: GroupState, reason: str, end: Callable[[GroupState], None]) -> None:
+    """Ends a group that is being replaced, and with a world all the groups made from it."""
     # Async calls that still wait for a lost rank must end now, not when they time out.
-    state.health.fail(CommError(f"group {group.group_name!r} has been replaced by shrink"))
-    for other in states_in(session) if was_world else []:
-        other.health.fail(CommError("the world has been replaced by shrink"))
+    state.health.fail(CommError(f"group {state.group.group_name!r} has been replaced by {reason}"))
+    for other in states_in(state.session) if state.session.world is state.group else []:
+        other.health.fail(CommError(f"the world has been replaced by {reason}"))
     end(state)
-    if me not in survivors:
-        return None
-    rank, origin = survivors.index(me), state.origin
-    if was_world:
-        place = Rendezvous(store, rank, len(survivors), group.local_rank, session is not process)
-        return build_world(origin.spec, place, group.timeout)
-    origin = dataclasses.replace(origin, ranks=tuple(survivors))
-    return build(origin.spec, store, rank, group.timeout, origin)
+
+
+def successor(old: GroupState, store: Store, survivors: Sequence[int], is_world: bool) -> Backend:
+    """What replaces a retired group: one of these global ranks, this one among them."""
+    group, origin = old.group, old.origin
+    rank = survivors.index(group.ranks[group.rank])
+    if not is_world:
+        origin = dataclasses.replace(origin, ranks=tuple(survivors))
+        return build(origin.spec, store, rank, group.timeout, origin)
+    processes = dict(enumerate(map(origin.lookout.processes.get, survivors)))
+    origin = dataclasses.replace(origin, ranks=tuple(processes), lookout=Lookout(processes))
+    if old.session is not process:  # the ranks are threads
+        current.session = Session()
+    world = build(origin.spec, store, rank, group.timeout, origin)
+    current.session.set_world(world)
+    return world
 
 
 def _check_members(parent: Backend, ranks: Any, sort_ranks: bool) -> tuple[int, ...]:

@@ -1,9 +1,13 @@
 """The default world."""
 
+import dataclasses
 import os
+
+from torch.distributed import PrefixStore
 
 from .._group.backend import Backend
 from .._group.lifetime import end_groups_with_worker_process
+from .._group.lookout import Lookout
 from .._group.state import Origin
 from .._ops.transport import Rendezvous
 from .._runtime.session import Session, current
@@ -18,7 +22,9 @@ def default_spec() -> str:
 
 def build_root(spec: str, place: Rendezvous, timeout: float, origin: Origin) -> Backend:
     """A group that is made from no other."""
-    group = build(spec, fresh_namespace(place, timeout), place.rank, timeout, origin)
+    store, processes = fresh_namespace(place, timeout)
+    lookout = Lookout(dict(zip(origin.ranks, processes, strict=True)))
+    group = build(spec, store, place.rank, timeout, dataclasses.replace(origin, lookout=lookout))
     end_groups_with_worker_process()
     return group
 
@@ -26,9 +32,13 @@ def build_root(spec: str, place: Rendezvous, timeout: float, origin: Origin) -> 
 def build_world(
     spec: str, place: Rendezvous, timeout: float, origin: Origin | None = None
 ) -> Backend:
+    """It is given an `origin` if torch.distributed is what starts it."""
     if place.ranks_are_threads:
         current.session = Session()
+    job_store = place.store
+    while origin and isinstance(job_store, PrefixStore):  # only torch knows its prefixes
+        job_store = job_store.underlying_store
     origin = origin or Origin(tuple(range(place.size)), place.local_rank)
-    world = build_root(spec, place, timeout, origin)
+    world = build_root(spec, place, timeout, dataclasses.replace(origin, job_store=job_store))
     current.session.set_world(world)
     return world

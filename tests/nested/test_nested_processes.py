@@ -1,5 +1,6 @@
 """zero_first, gathered_parameters, and programs that only initialise torch.distributed."""
 
+import os
 import time
 
 import pytest
@@ -61,6 +62,34 @@ def test_zero_first_by_host(processes, tmp_path):
             return first or sorted(path.name for path in tmp_path.iterdir())
 
     assert values(processes(run, 3)) == [True, ["0", "2"], True]
+
+
+def test_zero_first_of_each_kind_within_the_other(processes, tmp_path):
+    """On two hosts of two ranks. Those that go first are the slowest."""
+
+    def run():
+        rank = int(os.environ["RANK"])
+        os.environ["LOCAL_RANK"] = str(rank % 2)
+        cb.init("shm")
+        for local in (False, True):
+            with cb.zero_first(local), cb.zero_first(not local):
+                time.sleep({0: 0.1, 2: 0.05}.get(rank, 0))
+                with open(tmp_path / str(local), "a") as log:
+                    log.write(str(rank))
+        with cb.zero_first():
+            if rank != 2:  # rank 3 must not wait for a block that rank 2 never enters
+                with cb.zero_first(local=True):
+                    pass
+        try:
+            with cb.zero_first(), cb.zero_first(local=True):
+                return {}[rank] if rank == 2 else None
+        except (KeyError, cb.PeerError) as error:
+            return str(error)
+
+    failure = "inside zero_first, rank 2 raised KeyError(2)"
+    assert values(processes(run, 4)) == [None, failure, "2", failure]
+    for local in (False, True):
+        assert (tmp_path / str(local)).read_text() in ("0213", "0231")
 
 
 def test_torch_distributed_alone_is_enough(processes):

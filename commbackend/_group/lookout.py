@@ -1,0 +1,104 @@
+"""The one way to wait for peers outside a transport, which ends as soon as one of them is lost.
+
+A rank's silence proves nothing, so there are no heartbeats. A rank on this host is dead once its
+process is gone. Of the others, only the groups that it is already in can tell.
+"""
+
+import dataclasses
+import functools
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from .._base.errors import PeerError, name_ranks
+from .._base.store import poll
+from .._runtime.dispatcher import Dispatcher
+
+#: Where a process's number is valid, and the number. None where there is no /proc to tell.
+Process = tuple[str, int] | None
+
+_LOOK_SECONDS = 0.2
+# A rank that has aborted one group may be on its way to the next.
+_ABORT_GRACE_SECONDS = 2.0
+
+
+def this_process() -> Process:
+    return _describe(os.getpid())
+
+
+@functools.cache
+def _describe(own_pid: int) -> Process:
+    try:
+        if os.readlink("/proc/self") != str(own_pid):  # the /proc of another namespace
+            return None
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}", own_pid
+    except OSError:
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Lookout:
+    #: By global rank.
+    processes: Mapping[int, Process] = dataclasses.field(default_factory=dict)
+    groups: tuple[Dispatcher, ...] = ()
+
+    def asking(self, group: Dispatcher) -> "Lookout":
+        """The same, and what this group's transport and members know."""
+        return dataclasses.replace(self, groups=(*self.groups, group))
+
+    def wait(
+        self,
+        what: str,
+        done: Callable[[], bool],
+        seconds: float,
+        ranks: Sequence[int],
+        is_absent: Callable[[int], bool] = lambda rank: True,
+    ) -> bool:
+        """Whether `done` came true in time. It raises if one of `ranks` is lost while absent."""
+        started = time.monotonic()
+        next_look = started + _LOOK_SECONDS
+
+        def done_or_lost() -> bool:
+            nonlocal next_look
+            if done():
+                return True
+            if (now := time.monotonic()) > next_look:
+                next_look = now + _LOOK_SECONDS
+                if dead := [*filter(is_absent, self.gone(ranks))]:
+                    raise PeerError(f"{what} lost {name_ranks(dead)}, which died or left", dead)
+                for cause in self._causes() if now - started > _ABORT_GRACE_SECONDS else ():
+                    if blamed := [*filter(is_absent, sorted({*cause.ranks} & {*ranks}))]:
+                        raise PeerError(f"{what} lost {name_ranks(blamed)}: {cause}", blamed)
+            return False
+
+        return poll(done_or_lost, seconds)
+
+    def gone(self, ranks: Sequence[int]) -> list[int]:
+        """Those of these global ranks whose processes are known to have ended."""
+        own = this_process()
+        pids = {
+            rank: process[1]
+            for rank in ranks
+            if own and (process := self.processes.get(rank)) and process[0] == own[0]
+        }
+        gone = {rank for rank, pid in pids.items() if _has_ended(pid)}
+        for state in self.groups if len(pids) < len(ranks) else ():
+            if not state.health.closed:
+                gone.update(state.group.ranks[rank] for rank in state.group.dead_ranks())
+        return [rank for rank in ranks if rank in gone]
+
+    def _causes(self) -> list[PeerError]:
+        healths = (state.health for state in self.groups)
+        causes = (health.failure or health.detector.first_cause() for health in healths)
+        return [cause for cause in causes if isinstance(cause, PeerError)]
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+        # A zombie: its parent has not collected it yet.
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[:1] == [b"Z"]
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
