@@ -8,7 +8,6 @@
 namespace shm::test {
 namespace {
 
-constexpr DType kType = DType::kUInt32;
 constexpr size_t kSymmetricBytes = 1 << 20;
 
 class Program {
@@ -95,53 +94,53 @@ class Program {
 
   void all_reduce() {
     const Span data = fill(source(count_), 0);
-    group_.all_reduce(data, kType, ReduceOp::kSum, hooks_);
+    group_.all_reduce(data, kWord, ReduceOp::kSum, hooks_);
     expect_sum(data, 0);
   }
   void reduce() {
     const Span data = fill(source(count_), 0);
-    group_.reduce(data, kType, ReduceOp::kSum, root_, hooks_);
+    group_.reduce(data, kWord, ReduceOp::kSum, root_, hooks_);
     rank_ == root_ ? expect_sum(data, 0) : expect(data, rank_, 0);
   }
   void coalesced() {
     std::vector<Span> tensors;
     for (int part = 0; part < 5; ++part) tensors.push_back(fill(blank(length(0, part)), part));
-    group_.all_reduce_coalesced(tensors, kType, ReduceOp::kSum, hooks_);
+    group_.all_reduce_coalesced(tensors, kWord, ReduceOp::kSum, hooks_);
     for (int part = 0; part < 5; ++part) expect_sum(tensors[part], part);
   }
   void reduce_scatter() {
     const Parts inputs = parts(true, [&](int to) { return length(0, to); });
     const Span output = !uneven_ && call_ % 2 ? inputs[rank_] : blank(length(0, rank_));
-    group_.reduce_scatter(output, inputs, kType, ReduceOp::kSum, hooks_);
+    group_.reduce_scatter(output, inputs, kWord, ReduceOp::kSum, hooks_);
     expect_sum(output, rank_);
   }
   void broadcast() {
     const Span data = fill(source(count_), 0);
-    group_.broadcast(data, kType, root_, hooks_);
+    group_.broadcast(data, kWord, root_, hooks_);
     expect(data, root_, 0);
   }
   void all_gather() {
     const Parts outputs = parts(false, [&](int from) { return length(from, 0); });
     const Span input = !uneven_ && call_ % 2 ? outputs[rank_] : source(length(rank_, 0));
-    group_.all_gather(outputs, fill(input, 0), kType, hooks_);
+    group_.all_gather(outputs, fill(input, 0), kWord, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
   }
   void gather() {
     const Parts outputs = rank_ == root_ ? parts(false, [&](int) { return count_; }) : Parts();
-    group_.gather(outputs, fill(source(count_), 0), kType, root_, hooks_);
+    group_.gather(outputs, fill(source(count_), 0), kWord, root_, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
   }
   void scatter() {
     uneven_ = true;  // a scatter's inputs are always a list
     const Parts inputs = rank_ == root_ ? parts(true, [&](int) { return count_; }) : Parts();
     const Span output = blank(count_);
-    group_.scatter(output, inputs, kType, root_, hooks_);
+    group_.scatter(output, inputs, kWord, root_, hooks_);
     expect(output, root_, rank_);
   }
   void all_to_all() {
     const Parts inputs = parts(true, [&](int to) { return length(rank_, to); });
     const Parts outputs = parts(false, [&](int from) { return length(from, rank_); });
-    group_.all_to_all(outputs, inputs, kType, hooks_);
+    group_.all_to_all(outputs, inputs, kWord, hooks_);
     for (int from = 0; from < size_; ++from) expect(outputs[from], from, rank_);
   }
 

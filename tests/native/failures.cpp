@@ -10,13 +10,13 @@ namespace shm::test {
 namespace {
 
 using Kind = Failure::Kind;
-constexpr DType kType = DType::kFloat32;
+constexpr DType kFloat = DType::kFloat32;
 
 TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
   for (const size_t count : {4, 5'000, 600'000}) {
     World(3, {.lanes = 2}).run([&](Group& group, int rank, WaitHooks& hooks) {
       std::vector<float> values(count + (rank == 2), 1);
-      const auto call = [&] { group.all_reduce(span_of(values), kType, ReduceOp::kSum, hooks); };
+      const auto call = [&] { group.all_reduce(span_of(values), kFloat, ReduceOp::kSum, hooks); };
       const Failure failure = failure_of(call);
       CHECK(failure.kind == Kind::kMismatch);
       CHECK(says(failure, "rank 12: all_reduce(SUM, float32, " + std::to_string(count + 1)));
@@ -51,7 +51,7 @@ TEST(an_all_to_all_names_the_pair_that_disagrees) {
     const Span outputs[] = {span_of(out, 1), span_of(out + 1, 1),
                             span_of(out + 2, 1 + (rank == 1))};
     const Failure failure =
-        failure_of([&] { group.all_to_all({outputs}, {inputs}, kType, hooks); });
+        failure_of([&] { group.all_to_all({outputs}, {inputs}, kFloat, hooks); });
     CHECK(says(failure, "rank 12: all_to_all sends 1 elements to rank 11"));
     CHECK(says(failure, "rank 11: all_to_all expects 2 elements from rank 12"));
   });
@@ -93,7 +93,7 @@ TEST(closing_wakes_the_threads_that_wait) {
   Group& group = *world.groups[0];
   float value;
   NoHooks hooks;
-  const auto receive = group.p2p().start({false, span_of(&value, 1), kType, 1, 0}, hooks);
+  const auto receive = group.p2p().start({false, span_of(&value, 1), kFloat, 1, 0}, hooks);
   std::jthread in_collective(
       [&] { CHECK(says(failure_of([&] { group.barrier(hooks); }), "destroyed")); });
   std::jthread in_receive(
@@ -121,22 +121,22 @@ TEST(a_file_that_could_fault_is_refused) {
 
 TEST(corrupt_messages_fail_the_group) {
   using enum ControlMessage::Kind;
-  const ControlMessage accepted_offer{kOffer, kType, 0, 0, 5, 16};
+  const ControlMessage accepted_offer{kOffer, kFloat, 0, 0, 5, 16};
   for (const ControlMessage bad :
-       std::initializer_list<ControlMessage>{{kFragment, kType, kBlocks, 0, 5, 16},
-                                             {kFragment, kType, 0, 0, 5, 1 << 30},
-                                             {kFragment, kType, 0, 0, 6, 16},
-                                             {kAccept, kType, 0, 0, 5, 0},
+       std::initializer_list<ControlMessage>{{kFragment, kFloat, kBlocks, 0, 5, 16},
+                                             {kFragment, kFloat, 0, 0, 5, 1 << 30},
+                                             {kFragment, kFloat, 0, 0, 6, 16},
+                                             {kAccept, kFloat, 0, 0, 5, 0},
                                              {kOffer, DType(200), 0, 0, 7, 16},
-                                             {kInline, kType, 0, 0, 0, kRingPayloadBytes + 1},
-                                             {kEager, kType, kBlocks - 1, 0, 0, kBlockBytes + 1},
-                                             {kEager, kType, 0, 0, 0, kEagerBytes + 1},
-                                             {ControlMessage::Kind(9), kType, 0, 0, 5, 16}}) {
+                                             {kInline, kFloat, 0, 0, 0, kRingPayloadBytes + 1},
+                                             {kEager, kFloat, kBlocks - 1, 0, 0, kBlockBytes + 1},
+                                             {kEager, kFloat, 0, 0, 0, kEagerBytes + 1},
+                                             {ControlMessage::Kind(9), kFloat, 0, 0, 5, 16}}) {
     World world(2);
     std::vector<float> values(4);
     NoHooks hooks;
     P2PEngine& p2p = world.groups[0]->p2p();
-    const auto receive = p2p.start({false, span_of(values), kType, 1, 0}, hooks);
+    const auto receive = p2p.start({false, span_of(values), kFloat, 1, 0}, hooks);
     const Segment segment(world.memory, 2, {});
     RingWriter ring(segment.ring(1, 0));
     for (const ControlMessage& message : {accepted_offer, bad}) {
@@ -171,12 +171,12 @@ TEST(a_loan_out_of_bounds_is_not_followed) {
     std::vector<float> values(64 << 10);
     RankControl& bad = Segment(world.memory, 2, {}).control(1);
     Slot& slot = bad.lanes[0].slots[1];
-    slot.header = {Collective::kBroadcast, kType, {}, 1, values.size()};
+    slot.header = {Collective::kBroadcast, kFloat, {}, 1, values.size()};
     slot.lends = true;
     bad.loans[0] = offset;
     slot.flag = 2;
     NoHooks hooks;
-    const auto call = [&] { world.groups[0]->broadcast(span_of(values), kType, 1, hooks); };
+    const auto call = [&] { world.groups[0]->broadcast(span_of(values), kFloat, 1, hooks); };
     CHECK(says(failure_of(call), "rank 11 named memory outside its heap"));
   }
 }
@@ -189,11 +189,11 @@ TEST(a_symmetric_offset_out_of_bounds_is_not_followed) {
   world.groups[0]->add_symmetric(symmetric);
   Slot& slot = Segment(world.memory, 2, {}).control(1).lanes[0].slots[1];
   const uint64_t address[] = {1, uint64_t{1} << 40};
-  slot.header = {Collective::kAllReduce, kType, ReduceOp::kSum, -1, bytes / 4};
+  slot.header = {Collective::kAllReduce, kFloat, ReduceOp::kSum, -1, bytes / 4};
   std::memcpy(slot.payload, address, sizeof(address));
   slot.flag = 2;
   const Failure failure = failure_of([&] {
-    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kType, ReduceOp::kSum, hooks);
+    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kFloat, ReduceOp::kSum, hooks);
   });
   CHECK(failure.kind == Kind::kTimeout);  // it fell back on staging, which rank 1 never joins
 }

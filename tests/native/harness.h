@@ -8,6 +8,8 @@
 
 namespace shm::test {
 
+inline constexpr DType kWord = DType::kUInt32;
+
 [[noreturn]] void fail(const char* file, int line, const std::string& what);
 
 #define CHECK(condition) ((condition) ? void() : ::shm::test::fail(__FILE__, __LINE__, #condition))

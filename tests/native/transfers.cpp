@@ -5,8 +5,6 @@
 namespace shm::test {
 namespace {
 
-constexpr DType kType = DType::kUInt32;
-
 std::vector<uint32_t> message(int from, int to, int index) {
   const uint64_t seed = mix(from * 64 + to, index);
   const size_t most[] = {7 * kFragmentBytes, 8, kEagerBytes, 2 * kRingPayloadBytes, 64};
@@ -23,14 +21,14 @@ TEST(many_pending_messages_match_by_tag_and_keep_their_order) {
     for (const int peer : {(rank + 1) % kSize, (rank + 2) % kSize}) {
       for (int index = 0; index < kMessages; ++index) {
         const Span data = span_of(sent[{peer, index}] = message(rank, peer, index));
-        transfers.push_back(group.p2p().start({true, data, kType, peer, index % kTags}, hooks));
+        transfers.push_back(group.p2p().start({true, data, kWord, peer, index % kTags}, hooks));
       }
       group.barrier(hooks);  // pending sends hold up no collective
       for (int tag = kTags - 1; tag >= 0; --tag) {
         for (int index = tag; index < kMessages; index += kTags) {
           auto& values = received[{peer, index}];
           values.resize(message(peer, rank, index).size());
-          transfers.push_back(group.p2p().start({false, span_of(values), kType, peer, tag}, hooks));
+          transfers.push_back(group.p2p().start({false, span_of(values), kWord, peer, tag}, hooks));
         }
       }
     }
@@ -45,7 +43,7 @@ TEST(a_receive_from_any_source_learns_its_sender) {
     uint32_t value = rank, senders = 0;
     for (int count = rank ? 1 : 3; count > 0; --count) {
       const auto transfer = group.p2p().start(
-          {rank != 0, span_of(&value, 1), kType, rank ? 0 : kAnySource, 7}, hooks);
+          {rank != 0, span_of(&value, 1), kWord, rank ? 0 : kAnySource, 7}, hooks);
       group.p2p().wait(*transfer, hooks);
       if (rank == 0) CHECK(transfer->peer == static_cast<int>(value));
       senders |= 1 << value;
@@ -62,7 +60,7 @@ TEST(a_transfer_ends_without_a_waiter) {
       // For the first few, the receiver's thread has stopped ticking.
       if (rank == 0 && index < 3) std::this_thread::sleep_for(2 * kIdleTicks * kProgressTick);
       const auto transfer =
-          group.p2p().start({rank == 0, span_of(values), kType, 1 - rank, 0}, hooks);
+          group.p2p().start({rank == 0, span_of(values), kWord, 1 - rank, 0}, hooks);
       while (!transfer->ended()) std::this_thread::yield();
       CHECK(values == expected);
     }
@@ -76,14 +74,14 @@ TEST(unmatched_eager_messages_are_bounded_and_outlive_their_sender) {
     P2PEngine &sender = world.groups[0]->p2p(), &receiver = world.groups[1]->p2p();
     const size_t eager = count == 1 ? RingWriter::kInlineCredits + kBlocks / 2 : 4;
     std::vector<uint32_t> values(count);
-    const Message send{true, span_of(values), kType, 1, 0};
+    const Message send{true, span_of(values), kWord, 1, 0};
     for (values[0] = 0; values[0] < eager; ++values[0])
       sender.wait(*sender.start(send, hooks), hooks);
     CHECK(!sender.wait(*sender.start(send, hooks), hooks, deadline_in(0.02)));
     world.groups[0].reset();
 
     const auto receive = [&] {
-      receiver.wait(*receiver.start({false, span_of(values), kType, 0, 0}, hooks), hooks);
+      receiver.wait(*receiver.start({false, span_of(values), kWord, 0, 0}, hooks), hooks);
     };
     for (size_t index = 0; index < eager; ++index) {
       receive();
@@ -101,12 +99,12 @@ TEST(a_message_in_the_heap_is_copied_from_there_while_its_sender_stays) {
     std::iota(expected.begin(), expected.end(), 1);
     const Span lent{world.heaps[0]->allocate(4 * expected.size()), 4 * expected.size()};
     std::memcpy(lent.data, expected.data(), lent.size);
-    const auto send = world.groups[0]->p2p().start({true, lent, kType, 1, 0}, hooks);
+    const auto send = world.groups[0]->p2p().start({true, lent, kWord, 1, 0}, hooks);
     CHECK(Segment(world.memory, 2, {}).ring(0, 1).slots[0].message.kind == ControlMessage::kLoan);
     if (!stays) world.groups[0].reset();
     P2PEngine& p2p = world.groups[1]->p2p();
     const auto receive = [&] {
-      p2p.wait(*p2p.start({false, span_of(got), kType, 0, 0}, hooks), hooks);
+      p2p.wait(*p2p.start({false, span_of(got), kWord, 0, 0}, hooks), hooks);
     };
     if (stays) {
       receive();
@@ -125,7 +123,7 @@ TEST(threads_share_an_engine) {
         const bool sends = index % 2 == rank;
         const auto expected = message(tag, 0, index);
         auto values = sends ? expected : std::vector<uint32_t>(expected.size());
-        const Message one{sends, span_of(values), kType, 1 - rank, tag};
+        const Message one{sends, span_of(values), kWord, 1 - rank, tag};
         group.p2p().wait(*group.p2p().start(one, hooks, /*attended=*/true), hooks);
         CHECK(values == expected);
       }

@@ -4,6 +4,8 @@ find_package(Threads REQUIRED)
 
 file(GLOB shm_sources CONFIGURE_DEPENDS base/*.cpp sync/*.cpp p2p/*.cpp collectives/*.cpp)
 add_library(shm_core STATIC ${shm_sources} kernels/simd.cpp)
+# Most of a file's time goes on the standard headers, and a small call gains from the inlining.
+set_target_properties(shm_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set(shm_targets shm_core)
 
 # kernels.cpp is compiled once per instruction set, and simd.cpp picks one at run time.

@@ -142,6 +142,7 @@ class P2PEngine {
   bool ticking_ = false;
 
   std::atomic<int> waiters_ = 0;
+  std::atomic<bool> attended_ = false;  // whether anyone has waited since the thread last looked
   std::atomic<bool> stopping_ = false;
   std::once_flag closed_;
   std::thread thread_;

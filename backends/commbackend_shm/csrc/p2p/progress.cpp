@@ -48,9 +48,14 @@ void P2PEngine::serve() {
   BackgroundHooks hooks;
 
   int idle = kIdleTicks;
+  uint32_t last_seen = 0;
   for (uint32_t seen = own_.doorbell.load(); !stopping_.load(); seen = own_.doorbell.load()) {
-    if (waiters_.load(std::memory_order_relaxed) && idle < kIdleTicks) {
-      ++idle;  // without the lock, which the waiter wants
+    // A program that keeps waiting moves its transfers itself, and the thread would only get in its
+    // way. Someone who wakes the thread has need of it.
+    const bool woken = std::exchange(last_seen, seen) != seen;
+    const bool attended = attended_.exchange(false, std::memory_order_relaxed);
+    if (idle < kIdleTicks && (waiters_.load(std::memory_order_relaxed) || (attended && !woken))) {
+      idle = attended ? 0 : idle + 1;
       futex_wait(own_.doorbell, seen, kProgressTick);
       continue;
     }
@@ -109,6 +114,7 @@ bool P2PEngine::wait(Transfer& transfer, WaitHooks& hooks, Deadline deadline) {
       std::atomic<int>& waiters;
       ~Attending() { --waiters; }
     } attending{(++waiters_, waiters_)};
+    attended_.store(true, std::memory_order_relaxed);
     const auto is_late = [&] { return deadline && Clock::now() >= *deadline; };
     const auto has_news = [&] { return try_progress() || transfer.ended() || is_late(); };
 

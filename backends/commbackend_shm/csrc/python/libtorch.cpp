@@ -36,8 +36,8 @@ const LibTorch* LibTorch::find(nb::handle torch) {
       load(lib.strides, "aoti_torch_get_strides") && load(lib.data, "aoti_torch_get_data_ptr") &&
       load(lib.is_neg, "_ZN2at6native6is_negERKNS_6TensorE") &&
       load(lib.is_conj, "_ZN2at6native7is_conjERKNS_6TensorE") &&
-      load(lib.dispatch_mode_count, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv") &&
-      load(lib.tracing_state, "_ZN5torch3jit6tracer15getTracingStateEv");
+      load(lib.dispatch_mode_count, "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv");
+  load(lib.tracing_state, "_ZN5torch3jit6tracer15getTracingStateEv");
   return complete ? &lib : nullptr;
 }
 

@@ -23,7 +23,7 @@ std::optional<size_t> find_cdata_word(nanobind::handle sample);
 struct LibTorch {
   using Handle = const void*;  // to an at::Tensor
 
-  // Null unless it finds every function.
+  // Null unless it finds every function but `tracing_state`.
   static const LibTorch* find(nanobind::handle torch);
 
   Handle handle(nanobind::handle tensor) const {
@@ -41,7 +41,7 @@ struct LibTorch {
   // What that interface lacks.
   bool (*is_neg)(Handle), (*is_conj)(Handle);
   int64_t (*dispatch_mode_count)();
-  const std::shared_ptr<void>& (*tracing_state)();
+  const std::shared_ptr<void>& (*tracing_state)();  // it may go, as torch.jit.trace has
 
   size_t handle_word;
 };

@@ -105,7 +105,7 @@ void look_up_objects() {
   known.tensor_type = keep(tensor);
   known.parameter_type = keep(torch.attr("nn").attr("Parameter"));
   known.dispatch_mode_count = keep(torch.attr("_C").attr("_len_torch_dispatch_stack"));
-  known.is_tracing = keep(torch.attr("_C").attr("_is_tracing"));
+  known.is_tracing = keep(nb::getattr(torch.attr("_C"), "_is_tracing", nb::none()));
   for (size_t code = 0; code < kDTypeCount; ++code) {
     known.dtypes[code] = keep(torch.attr(kDTypes[code].name));
   }
@@ -132,9 +132,10 @@ Dense read(nb::handle tensor, bool shape_matters) {
 }
 
 bool is_traced() {
-  if (known.lib) return known.lib->dispatch_mode_count() || known.lib->tracing_state();
-  return nb::bool_(nb::handle(known.dispatch_mode_count)()) ||
-         nb::bool_(nb::handle(known.is_tracing)());
+  const auto ask = [](nb::handle question) { return !question.is_none() && nb::bool_(question()); };
+  const LibTorch* const lib = known.lib;
+  return (lib ? lib->dispatch_mode_count() != 0 : ask(known.dispatch_mode_count)) ||
+         (lib && lib->tracing_state ? lib->tracing_state() != nullptr : ask(known.is_tracing));
 }
 
 std::optional<DType> dtype_of(nb::handle dtype) { return code_of<DType>(known.dtypes, dtype); }
