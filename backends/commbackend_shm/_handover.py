@@ -30,6 +30,7 @@ def offering(fds: Sequence[int]) -> Iterator[Ticket]:
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         listener.bind("\0" + name)
         listener.listen(socket.SOMAXCONN)
+        listener.dup().close()  # raises here if the server would have no descriptor to accept with
         server = threading.Thread(target=_serve, args=(listener, token, fds), daemon=True)
         server.start()
         try:

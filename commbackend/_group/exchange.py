@@ -4,14 +4,14 @@ import contextlib
 import ctypes
 import pickle
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._base.agreement import require_same_call
-from .._base.errors import MismatchError, PeerError
+from .._base.errors import CommError, MismatchError, PeerError
 from .._base.torch_internals import count_dispatch_modes, suspend_dispatch_modes
 from .._runtime.dispatcher import Dispatcher
 
@@ -61,7 +61,7 @@ class Exchange:
         if self._lengths[root] <= _INLINE_BYTES:
             return self._frames[root][_HEADER.size :]  # pickle ignores the padding
         is_root = self.checks.group.rank == root
-        with _unwatched():
+        with self._committed():
             tensor = self._tensor(self._payload) if is_root else self._empty(self._lengths[root])
             self.run("broadcast", tensor, None, root)
             return self._payload if is_root else _memory(tensor)
@@ -69,7 +69,7 @@ class Exchange:
     def all_gather(self) -> Sequence[Payload]:
         if max(self._lengths) <= _INLINE_BYTES:
             return [frame[_HEADER.size :] for frame in self._frames]
-        with _unwatched():
+        with self._committed():
             outputs = [*map(self._empty, self._lengths)]
             self.run("all_gather", outputs, self._tensor(self._payload))
             return [*map(_memory, outputs)]
@@ -82,7 +82,7 @@ class Exchange:
         return self.all_to_all([length * (rank == root) for length in self._lengths], payloads)
 
     def all_to_all(self, lengths: Sequence[int], payloads: Sequence[bytes]) -> Sequence[Payload]:
-        with _unwatched():
+        with self._committed():
             outputs = [*map(self._empty, lengths)]
             self.run("all_to_all", outputs, [*map(self._tensor, payloads)])
             return [*map(_memory, outputs)]
@@ -90,7 +90,7 @@ class Exchange:
     def send(self, objects: Sequence[Any], peer: int) -> None:
         """The frame, and then what did not fit it."""
         frame = self._frame(objects, -1, len(objects), dumps)
-        with _unwatched():
+        with self._committed():
             for part in filter(None, (frame, self._payload[_INLINE_BYTES:])):
                 self.run("send", self._tensor(part), 0, None, peer)
         if self._failure:
@@ -99,7 +99,7 @@ class Exchange:
 
     def receive(self, count: int, peer: int | None) -> tuple[int, Payload]:
         """The sender's global rank, and its list of `count` objects."""
-        with _unwatched():
+        with self._committed():
             sender = self.run("recv", first := self._empty(_FRAME_BYTES), 0, None, peer)
             frame, rest = bytes(_memory(first)), b""
             header = _Header(*_HEADER.unpack_from(frame))
@@ -123,6 +123,18 @@ class Exchange:
         with call.engine.eager():
             return self._dispatcher.run_internal(call)
 
+    @contextlib.contextmanager
+    def _committed(self) -> Iterator[None]:
+        """Around what the peers wait for, so that they hear if this rank runs out of memory."""
+        try:
+            with _unwatched():
+                yield
+        except (CommError, ValueError, TypeError):
+            raise
+        except BaseException as error:
+            self._dispatcher.health.abort_local(f"left {self.checks.name} on {error!r}")
+            raise
+
     def _frame(self, value: Any, root: int, count: int, serialize: Callable[[Any], bytes]) -> bytes:
         self._failure = None
         try:
@@ -134,7 +146,7 @@ class Exchange:
         return (header + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES, b"\0")
 
     def _gather(self, frame: bytes) -> list[bytes]:
-        with _unwatched():
+        with self._committed():
             frames = self._empty(_FRAME_BYTES * self.checks.group.size)
             self.run("all_gather_single", frames, self._tensor(frame))
             data = bytes(_memory(frames))

@@ -30,8 +30,6 @@ class Queue:
         #: The blocks that are open, outermost first, each with the calls that came before it.
         self.open: list[tuple[Deferred, list[Call]]] = []
         self._ended: list[Deferred] = []
-        if native:
-            native.open_block()
 
     @property
     def calls(self) -> list[Call]:
@@ -122,23 +120,39 @@ class Block(contextlib.ContextDecorator):
 
     @uncompiled
     def __enter__(self) -> Handle:
+        # Python takes Ctrl-C only around calls, so there is none after the block has opened.
         executor, block = self._executor, Deferred(_BLOCK, [])
         key = get_ident(), executor.group
         if queue := self._queues.get(key):
-            queue.open.append((block, queue.calls[:]))
-        else:
-            native = executor.native if not self._queues and self._is_native() else None
-            self._queues[key] = queue = Queue(executor, self._p2p, native)
-            queue.open.append((block, []))
+            queue.open += [(block, queue.calls[:])]
+            return block
+        native = executor.native if not self._queues and self._is_native() else None
+        queue = Queue(executor, self._p2p, native)
+        queue.open += [(block, [])]
+        self._queues[key] = queue
+        if native:
+            try:
+                native.open_block()
+            except BaseException:
+                del self._queues[key]
+                queue.drop_block()
+                raise
         return block
 
     @uncompiled
     def __exit__(self, kind: object, error: object, trace: object) -> None:
-        key = get_ident(), self._executor.group
-        queue = self._queues[key]
-        if len(queue.open) == 1:
-            del self._queues[key]
-        if kind is None:
-            queue.end_block(self._async_ops, self._is_native())
-        else:
-            queue.drop_block()
+        try:
+            key = get_ident(), self._executor.group
+            queue = self._queues[key]
+            if len(queue.open) == 1:
+                del self._queues[key]
+            if kind is None:
+                queue.end_block(self._async_ops, self._is_native())
+            else:
+                queue.drop_block()
+        except Exception:
+            raise
+        except BaseException as interrupt:  # nobody knows how much of the block has run
+            self._queues.pop((get_ident(), self._executor.group), None)
+            self._executor.health.abort_local(f"left {_BLOCK} on {interrupt!r}")
+            raise

@@ -96,7 +96,7 @@ class Executor:
             self.native.drain()
 
     def _run_with_extras(self, call: Call) -> None:
-        usual = self.group.timeout
+        usual, scheduler = self.group.timeout, self.schedulers[call.engine]
         if call.timeout:
             self.set_timeout(call.timeout)
         try:
@@ -105,14 +105,18 @@ class Executor:
             if call.off:
                 call.engine.do_skip()
             elif call.engine.compares_calls:
+                scheduler.in_call = True
                 call.engine.do_announce(call.essence())
             call.run()
         finally:
+            scheduler.in_call = False
             if call.timeout:
                 self.set_timeout(usual)
 
     def _make_scheduler(self, engine: Primitives) -> Scheduler:
         if engine.async_mode == "thread":
-            return ThreadScheduler(engine.do_enter_worker, self._on_load_change)
+            return ThreadScheduler(
+                engine.do_enter_worker, self._on_load_change, self.health.abort_local
+            )
         streams = engine.async_mode == "stream"
         return StreamScheduler(engine, self.health) if streams else InlineScheduler()

@@ -14,10 +14,11 @@ from .._base.store import poll
 from .._ops.transfers import PointToPoint, pair_with_self
 from .._ops.transport import Transfer
 from .executor import Executor
-from .work import Callback, Handle, HostWork, finished
+from .work import Callback, Handle, HostWork, finished, try_lock
 
 # How long a closing group waits for sends that nobody waited for.
 _SEND_GRACE_SECONDS = 10.0
+_POLL_SECONDS = 0.002
 
 
 class _LocalCopy(Transfer):
@@ -73,8 +74,14 @@ class _TransferWork(HostWork):
             self._end_here()
 
     def _end_here(self) -> None:
-        if self._claim.acquire(blocking=False):
-            self.run(lambda: self._finish(self))
+        taken: list[bool] = []
+        try:
+            try_lock(self._claim, taken)
+            if taken[0]:
+                self.run(lambda: self._finish(self))
+        finally:
+            if taken == [True] and not self.ended:  # Ctrl-C came before it began
+                self._claim.release()
 
     def _end_in_background(self) -> threading.Thread | None:
         claimed = self._claim.acquire(blocking=False)
@@ -88,6 +95,10 @@ class P2PEngine:
         self.postponed: dict[Handle, Sequence[PointToPoint]] = {}
         self._pending: set[_TransferWork] = set()
         self._prune_at = 64
+        #: Receives into a stand-in, which some thread must copy to the caller's tensor.
+        self._staged: list[_TransferWork] = []
+        self._copier: threading.Thread | None = None
+        self._staged_lock = threading.Lock()
 
     def start_in_order(self, calls: Sequence[PointToPoint]) -> list[Handle]:
         """`start`, behind the earlier calls that these must not overtake."""
@@ -126,6 +137,8 @@ class P2PEngine:
     def forget(self) -> None:
         """Once the transport has been closed."""
         self._pending.clear()
+        if (copier := self._copier) and copier is not threading.current_thread():
+            copier.join()
 
     def _start_or_skip(self, calls: Sequence[PointToPoint]) -> list[Handle]:
         works: dict[PointToPoint, Handle] = {}
@@ -138,6 +151,8 @@ class P2PEngine:
             for call in live:
                 works[call] = work = _TransferWork(call, transfers[call], self._finish)
                 self._pending.add(work)
+                if call.outputs and _is_staged(call):
+                    self._copy_when_done(work)
         if len(self._pending) > self._prune_at:
             self._prune()
         return [works[call] for call in calls]
@@ -165,9 +180,35 @@ class P2PEngine:
             self._health.guard(work.call, finish, even_if_failed=ended)
         self._pending.discard(work)
 
+    def _copy_when_done(self, work: _TransferWork) -> None:
+        with self._staged_lock:
+            self._staged.append(work)
+            if self._copier is None:
+                copier = threading.Thread(target=self._copy, name="commbackend-p2p", daemon=True)
+                copier.start()
+                self._copier = copier
+
+    def _copy(self) -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            for work in self._staged[:]:
+                if not self._health.closed:
+                    work.is_completed()
+            with self._staged_lock:
+                self._staged = [w for w in self._staged if not (w.ended or self._health.closed)]
+                if not self._staged:
+                    self._copier = None
+                    return
+
     def _prune(self) -> None:
         """Lets go of the transfers that ended without anybody waiting, and so of their tensors."""
         for work in list(self._pending):
             if work.transfer.poll():
                 work.is_completed()
         self._prune_at = max(64, 2 * len(self._pending))
+
+
+def _is_staged(receive: PointToPoint) -> bool:
+    tensor = receive.tensors[0]
+    dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+    return not dense and receive.engine.async_mode == "thread"

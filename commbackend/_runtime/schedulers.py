@@ -11,14 +11,18 @@ from torch import Tensor
 
 from .._base.dense import may_overlap
 from .._ops.call import Call
-from .work import Handle, HostWork, finished
+from .work import Handle, HostWork, finished, try_lock
 
 Job = Callable[..., object]
+
+_REENTERED = "a signal handler called a collective within another"
 
 
 class Scheduler(abc.ABC):
     #: How many jobs have been submitted, and have yet to end on the host.
     load = 0
+    #: Set while the thread whose turn it is waits in a transport that numbers its calls.
+    in_call = False
 
     @abc.abstractmethod
     def run(self, job: Job, *arguments: Any) -> None:
@@ -75,8 +79,9 @@ class ThreadScheduler(Scheduler):
     Only the holder of `_turn` runs jobs. A job counts as load until its callbacks have ended.
     """
 
-    def __init__(self, enter_worker: Job, on_load_change: Job) -> None:
+    def __init__(self, enter_worker: Job, on_load_change: Job, on_interrupt: Job) -> None:
         self._enter_worker, self._on_load_change = enter_worker, on_load_change
+        self._on_interrupt = on_interrupt
         self._queued: collections.deque[_QueuedWork] = collections.deque()
         self._unfinished: dict[_QueuedWork, None] = {}
         self._turn = threading.RLock()
@@ -90,6 +95,8 @@ class ThreadScheduler(Scheduler):
 
     def run(self, job: Job, *arguments: Any) -> None:
         with self._turn:
+            if self.in_call:
+                raise RuntimeError(_REENTERED)
             while self._queued and not self._chains_ahead():
                 self._run_next()
             job(*arguments)
@@ -99,16 +106,22 @@ class ThreadScheduler(Scheduler):
         if self._chains_ahead():
             work.run(job)
             return work
+        running = self._thread.running
+        if self._worker is None and not running:
+            worker = threading.Thread(target=self._serve, name="commbackend", daemon=True)
+            worker.start()
+            self._worker = worker
         self._unfinished[work] = None
-        self._on_load_change()
-        self._queued.append(work)
-        if self._thread.running:  # a callback may block on this call's future, and holds the turn
+        try:
+            self._on_load_change()
+        except BaseException:
+            del self._unfinished[work]
+            raise
+        self._queued += (work,)
+        if running and not self.in_call:  # a callback holds the turn, and may block on this future
             self._help_until(work)
-            return work
-        if self._worker is None:
-            self._worker = threading.Thread(target=self._serve, name="commbackend", daemon=True)
-            self._worker.start()
-        self._wake.put(True)
+        else:
+            self._wake.put(True)
         return work
 
     def settle(self, transfer: Call) -> None:
@@ -118,7 +131,9 @@ class ThreadScheduler(Scheduler):
                     work.wait()
 
     def close(self) -> None:
-        self.run(lambda: None)
+        with self._turn:
+            if not self.in_call:  # or a signal handler is destroying the group
+                self.run(lambda: None)
         self._wake.put(False)
         if self._worker and self._worker is not threading.current_thread():
             self._worker.join()
@@ -128,11 +143,15 @@ class ThreadScheduler(Scheduler):
         return running is not None and running.chains_ahead
 
     def _help_until(self, work: _QueuedWork) -> None:
-        if self._turn.acquire(blocking=False):
-            try:
-                while self._queued and not work.ended:
-                    self._run_next()
-            finally:
+        taken: list[bool] = []
+        try:
+            try_lock(self._turn, taken)
+            if taken[0] and self.in_call:
+                raise RuntimeError(_REENTERED)
+            while taken[0] and self._queued and not work.ended:
+                self._run_next()
+        finally:
+            if taken == [True]:
                 self._turn.release()
 
     def _serve(self) -> None:
@@ -144,9 +163,17 @@ class ThreadScheduler(Scheduler):
 
     def _run_next(self) -> None:
         outer = self._thread.running
-        self._thread.running = work = self._queued.popleft()
+        self._thread.running = work = self._queued[0]
         try:
+            self._queued.popleft()
             work.run(work.job)
+        except Exception:  # a callback's
+            raise
+        except BaseException as interrupt:  # nobody knows whether the peers have had the call
+            self._on_interrupt(f"left {work.name} on {interrupt!r}")
+            if not work.ended:
+                work.end(interrupt)
+            raise
         finally:
             self._thread.running = outer
             del self._unfinished[work]

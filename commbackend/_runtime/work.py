@@ -2,9 +2,11 @@
 
 import abc
 import copy
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +16,8 @@ from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
 
 Callback = Callable[[BaseException | None], None]
+
+_RECHECK_SECONDS = 0.5
 
 
 class Work(abc.ABC):
@@ -112,6 +116,11 @@ class HostWork(Handle):
             self._latch.release()
             self._call_back()
 
+    def end(self, error: BaseException) -> None:
+        """In place of `run`, for a job that will never start."""
+        self._error = error
+        self.run(lambda: None)
+
     def run_in_background(self, job: Callable[[], object]) -> threading.Thread:
         thread = threading.Thread(target=self.run, args=(job,), name="commbackend-p2p", daemon=True)
         thread.start()
@@ -119,9 +128,13 @@ class HostWork(Handle):
 
     def wait_for(self, seconds: float | None) -> bool:
         if not self.ended:
-            if not self._latch.acquire(timeout=-1 if seconds is None else seconds):
-                return False
-            self._latch.release()
+            deadline = math.inf if seconds is None else time.monotonic() + seconds
+            # In slices, since Ctrl-C can catch another thread with the latch in its hand.
+            while not self.ended:
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                if self._latch.acquire(timeout=min(left, _RECHECK_SECONDS)):
+                    self._latch.release()
         if self._error is not None:
             raise self._error
         return True
@@ -184,6 +197,11 @@ class Deferred(Handle):
             self.stages[stage].when_done(go_on)
         else:
             self._early_callbacks.append(callback)
+
+
+def try_lock(lock: Any, taken: list[bool]) -> None:
+    """Appends whether the lock was free. It is one step, so Ctrl-C cannot lose the answer."""
+    taken += map(lock.acquire, (False,))
 
 
 def finished(name: str, result: list[Tensor], error: Exception | None = None) -> Handle:

@@ -95,6 +95,7 @@ def no_thread_left():
 @pytest.mark.parametrize(
     ("spec", "shortage", "cause"),
     [
+        ("shm", two_free_descriptors, "Too many open files"),
         ("gloo", two_free_descriptors, "Too many open files"),
         ("shm", no_thread_left, "start new thread"),
         ("hybrid", no_thread_left, "start new thread"),
