@@ -22,7 +22,7 @@ def names():
     return gathered
 
 
-@pytest.mark.parametrize("start", ["shm", "gloo", "torch"])
+@pytest.mark.parametrize("start", ["shm", pytest.param("gloo", marks=pytest.mark.slow), "torch"])
 def test_a_replacement_takes_the_place_of_rank_0(processes, start):
     def process():
         name = int(os.environ["RANK"])
@@ -120,6 +120,7 @@ def test_a_newcomer_that_dies_in_its_seat_is_passed_over(processes, tmp_path):
     assert [outcomes[r].value or outcomes[r].traceback for r in (0, 1, 3, 4)] == [[0, 1, 3, 4]] * 4
 
 
+@pytest.mark.slow
 def test_the_example_ends_with_the_weights_of_an_undisturbed_run():
     example = Path(__file__).parents[2] / "examples" / "replace_dead_ranks.py"
     output = subprocess.check_output([sys.executable, example], text=True)

@@ -32,7 +32,7 @@ def results(processes, function, size, survivors):
     return [outcomes[r].value or outcomes[r].traceback or outcomes[r].stacks for r in survivors]
 
 
-@pytest.mark.parametrize("spec", ["shm", "gloo", "minimal"])
+@pytest.mark.parametrize("spec", ["shm", pytest.param("gloo", marks=pytest.mark.slow), "minimal"])
 def test_zero_first_when_rank_0_is_killed(processes, spec):
     def enter():
         with cb.zero_first(timeout="2h"):
@@ -50,11 +50,12 @@ def test_zero_first_when_rank_0_is_killed(processes, spec):
     ("spec", "fault"),
     [
         ("shm", "dies"),
-        pytest.param("shm", "aborts", marks=pytest.mark.slow),
-        pytest.param("gloo", "dies on another host", marks=pytest.mark.slow),
-        pytest.param("hybrid", "dies on another host", marks=pytest.mark.slow),
+        ("shm", "aborts"),
+        ("gloo", "dies on another host"),
+        ("hybrid", "dies on another host"),
     ],
 )
+@pytest.mark.slow
 def test_new_group_without_a_member(processes, spec, fault):
     def rank():
         if "host" in fault:
@@ -138,6 +139,7 @@ class DiesWhenRebuilt(Minimal):
         super().do_connect()
 
 
+@pytest.mark.slow
 def test_shrink_goes_on_without_a_rank_that_dies_inside_it(processes):
     def rank():
         cb.register_backend("fragile", DiesWhenRebuilt)

@@ -177,6 +177,7 @@ def test_init_is_retried_on_one_rank(processes, tmp_path, impatient):
     assert [o.value or o.traceback for o in processes(rank, 3)] == [(r, 3, 6) for r in range(3)]
 
 
+@pytest.mark.slow
 def test_new_processes_meet_on_a_store_that_dead_ones_have_used(processes):
     """Each job is killed at another point, and the ranks of the last come in either order."""
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)

@@ -19,6 +19,7 @@ def test_one_meaning(ranks, spec, cases):
     ranks(lambda world: [case(world) for case in cases], 3, spec)
 
 
+@pytest.mark.slow
 def test_a_timeout_can_shrink(ranks):
     def rank(world):
         calls = [
@@ -50,6 +51,7 @@ def test_a_receive_from_any_source_notices_a_death(processes, size):
     assert (type(error), error.ranks) == (cb.PeerError, (1,))
 
 
+@pytest.mark.slow
 def test_a_rank_that_left_fails_only_the_receives_that_need_it(ranks):
     def rank(world):
         group, x = world.new_group(), torch.tensor([world.rank])
