@@ -4,6 +4,7 @@ import contextlib
 import enum
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -33,6 +34,7 @@ _ORDERING = (ReduceOp.MIN, ReduceOp.MAX)
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _SERIAL_ELEMENTS = 8192
+_thread = threading.local()
 
 # On bytes that hold 0 or 1, these ops give the boolean result.
 BOOL_AS_BYTES = {
@@ -94,20 +96,24 @@ def flushes_denormals() -> bool:
 def keeping_denormals() -> Iterator[None]:
     """For a thread that flushes them: its peers may not, and every rank must get the same bits."""
     torch.set_flush_denormal(False)
+    _thread.usually_flushes = True
     try:
         yield
     finally:
+        _thread.usually_flushes = False
         torch.set_flush_denormal(True)
 
 
 def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
     """Combines one flat tensor per rank, in rank order. Narrow floats accumulate in float32."""
-    if not (flushes_denormals() and parts[0].is_cpu):
+    if flushes_denormals():
+        with keeping_denormals():
+            return reduce_locally(parts, op)
+    if not (getattr(_thread, "usually_flushes", False) and parts[0].is_cpu):
         return _reduce(parts, op)
     # torch's other threads have taken over the mode, and are given nothing this small.
     columns = zip(*(part.split(_SERIAL_ELEMENTS) for part in parts), strict=True)
-    with keeping_denormals():
-        return torch.cat([_reduce(pieces, op) for pieces in columns])
+    return torch.cat([_reduce(pieces, op) for pieces in columns])
 
 
 def _reduce(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:

@@ -62,6 +62,7 @@ def a_rank_that_flushes_denormals_gets_the_same_bits(world):
     for op, count in ((ReduceOp.SUM, 4), (ReduceOp.SUM, 40_000), (ReduceOp.MAX, LARGE)):
         x = torch.full((count,), 1000, dtype=torch.int32)
         torch.set_flush_denormal(world.rank == 1)
+        torch.ones(LARGE).neg_()  # starts torch's other threads, which take over the mode
         world.all_reduce(x.view(torch.float32), op)
         assert (torch.tensor(1e-30) * 1e-10 == 0) == (world.rank == 1)
         torch.set_flush_denormal(False)
