@@ -20,6 +20,7 @@ void PyGroup::throw_if_unusable() const {
 }
 
 bool PyGroup::try_run(const CollectiveOp& op, Arguments arguments, bool off) const {
+  const Use use(*this);
   Call call;
   Operands operands;
   if (!core() || !op.read({core_->group, call, operands, off}, arguments)) return false;

@@ -12,6 +12,16 @@ inline int fork_depth = 0;
 
 class PyGroup {
  public:
+  // `close` on another thread frees the communicator only once the calls that use it are over.
+  // Even reading a tensor can let that thread run.
+  struct Use {
+    explicit Use(const PyGroup& group) : group(group) { ++group.uses_; }
+    ~Use() {
+      if (--group.uses_ == 0 && !group.open_) group.core_.reset();
+    }
+    const PyGroup& group;
+  };
+
   PyGroup(std::shared_ptr<Mapping> memory, const Config& config, std::shared_ptr<Heap> heap)
       : config_(config),
         core_(std::make_unique<Communicator>(std::move(memory), config, std::move(heap))) {}
@@ -57,15 +67,6 @@ class PyGroup {
   void close();
 
  private:
-  // `close` on another thread frees the communicator only once the calls that use it are over.
-  struct Use {
-    explicit Use(const PyGroup& group) : group(group) { ++group.uses_; }
-    ~Use() {
-      if (--group.uses_ == 0 && !group.open_) group.core_.reset();
-    }
-    const PyGroup& group;
-  };
-
   const Config config_;
   const int fork_depth_ = fork_depth;
   bool open_ = true;

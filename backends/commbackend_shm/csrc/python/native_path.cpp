@@ -54,16 +54,18 @@ struct NativePath {
 Pending NativePath::run_block(bool async_op) {
   const std::vector<QueuedCall> calls = stop_queuing();
   group.throw_if_unusable();
+  const PyGroup::Use use(group);
+  Group& core = group.core()->group;
   const auto job = std::make_shared<Job>();
   job->block.reserve(calls.size());
   nb::list results, held;
   for (const auto& [op, arguments] : calls) {
     Operands operands;
-    const Reader reader{group.core()->group, job->block.emplace_back(), operands};
+    const Reader reader{core, job->block.emplace_back(), operands};
     PyObject* const raw[] = {arguments[0].ptr(), arguments[1].ptr(), arguments[2].ptr(),
                              arguments[3].ptr()};
     if (!op->read(reader, raw)) {
-      throw group.core()->group.membership().blame_one(
+      throw core.membership().blame_one(
           group.config().rank, std::string("freed or reshaped a tensor of a queued ") + op->name +
                                    " before its block's end");
     }
@@ -170,6 +172,7 @@ PyMethodDef entry_function =
         PyObject* const async_op = has_async_op && count ? arguments[count - 1] : Py_False;
         if (count == entry.arity && PyBool_Check(async_op) && !is_traced() &&
             entry.path->group.healthy_core()) [[likely]] {
+          const PyGroup::Use use(entry.path->group);
           try {
             nb::object result = (entry.*form)(arguments, async_op == Py_True);
             if (result.is_valid()) return result.release().ptr();
