@@ -25,6 +25,7 @@ from tqdm import tqdm
 
 from commbackend import __version__
 from commbackend._cli.bench import planning, report, require_outputs
+from commbackend._cli.bench.collectives import COLLECTIVES as FORMS
 from commbackend._cli.bench.collectives import Case
 from commbackend._cli.bench.results import Measurement, Results
 from commbackend._cli.bench.timing import Method
@@ -168,7 +169,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("backends", nargs="*", default=["shm"], help="commbackend config strings")
     for flags, valid, default in (
         (["--peers"], ["gloo", *PEERS], "all"),
-        (["-C", "--collective"], COLLECTIVES, "all_reduce"),
+        (["-C", "--collective"], FORMS, "all_reduce"),
     ):
         names = argument_type(planning.names(flags[-1].lstrip("-"), dict.fromkeys(valid, ())))
         parser.add_argument(*flags, type=names, default=default, help=f"{', '.join(valid)} or all")
@@ -179,6 +180,7 @@ def parse_arguments() -> argparse.Namespace:
         help="of the whole buffer",
     )
     parser.add_argument("--symmetric", action="store_true", help="give ours symmetric memory")
+    parser.add_argument("--torch", action="store_true", help="call ours through torch.distributed")
     parser.add_argument("-n", "--ranks", type=count, default=2, help="ranks on this host")
     parser.add_argument("--rounds", type=count, default=3, help="turns for each contender")
     parser.add_argument("--json", type=parse_path, help="save the results")
@@ -196,6 +198,13 @@ def main() -> int:
     everyone = contenders(
         planning.backend_specs(arguments.backends), arguments.symmetric, arguments.peers
     )
+    if arguments.torch:
+        everyone = [
+            dataclasses.replace(each, label=f"{each.label} in torch.distributed", library="c10d")
+            if each.library == "commbackend"
+            else each
+            for each in everyone
+        ]
 
     measurements = []
     with tqdm(everyone * rounds, unit="turn", leave=False, disable=None) as turns:

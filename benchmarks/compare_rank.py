@@ -9,7 +9,7 @@ import json
 import os
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,31 @@ import numpy as np
 timing = runpy.run_path(str(Path(__file__).parents[1] / "commbackend/_cli/bench/timing.py"))
 
 Calls = dict[str, tuple[Callable[..., object], tuple[Any, ...]]]
+
+BLOCK_CALLS = 16
+METRICS = {"loss": 0.25, "step": 1000}
+
+
+def cut(buffer: Any, count: int) -> list[Any]:
+    width = max(1, -(-len(buffer) // count))
+    return [buffer[start : start + width] for start in range(0, len(buffer), width)]
+
+
+def uneven_splits(rank: int, size: int, length: int) -> tuple[list[int], list[int]]:
+    """What a rank receives and sends, when each gives its own part to the next as well."""
+    shifts = [(peer == (rank + 1) % size) - (peer == rank) for peer in range(size)]
+    sends = [(1 + shift) * (length // size) for shift in shifts]
+    return [sends[(2 * rank - peer) % size] for peer in range(size)], sends
+
+
+def ping_pong(world: Any, send: Any, receive: Any, output: Any, input: Any) -> None:
+    peer = world.rank ^ 1
+    if peer < world.rank:
+        receive(output, peer)
+        send(input, peer)
+    elif peer < world.size:
+        send(input, peer)
+        receive(output, peer)
 
 
 class Mpi:
@@ -36,12 +61,35 @@ class Mpi:
         return list(self.world.allgather(value))
 
     def calls(self, output: Any, input: Any) -> Calls:
+        world, in_place, is_root = self.world, self.mpi.IN_PLACE, self.rank == 0
+        following, previous = (self.rank + 1) % self.size, (self.rank - 1) % self.size
+        receives, sends = uneven_splits(self.rank, self.size, len(input))
+
+        def ring() -> None:
+            self.mpi.Request.Waitall([world.Isend(input, following), world.Irecv(output, previous)])
+
+        def block(parts: Sequence[Any]) -> None:
+            for part in parts:
+                world.Allreduce(in_place, part)
+
         return {
-            "all_reduce": (self.world.Allreduce, (self.mpi.IN_PLACE, input)),
-            "broadcast": (self.world.Bcast, (input, 0)),
-            "all_gather": (self.world.Allgather, (input, output)),
-            "reduce_scatter": (self.world.Reduce_scatter_block, (input, output)),
-            "all_to_all": (self.world.Alltoall, (input, output)),
+            "all_reduce": (world.Allreduce, (in_place, input)),
+            "broadcast": (world.Bcast, (input, 0)),
+            "all_gather": (world.Allgather, (input, output)),
+            "reduce_scatter": (world.Reduce_scatter_block, (input, output)),
+            "all_to_all": (world.Alltoall, (input, output)),
+            "reduce": (world.Reduce, (in_place, input) if is_root else (input, None)),
+            "gather": (world.Gather, (input, output if is_root else None)),
+            "scatter": (world.Scatter, (input if is_root else None, output)),
+            "sendrecv": (ring, ()),
+            "barrier": (world.Barrier, ()),
+            "all_reduce_async": (lambda: world.Iallreduce(in_place, input).Wait(), ()),
+            "all_reduce_block": (block, (cut(input, BLOCK_CALLS),)),
+            "all_gather_list": (world.Allgather, (input, output)),
+            "reduce_scatter_list": (world.Reduce_scatter_block, (input, output)),
+            "all_to_all_uneven": (world.Alltoallv, ([input, sends], [output, receives])),
+            "ping_pong": (ping_pong, (self, world.Send, world.Recv, output, input)),
+            "all_gather_object": (world.allgather, (METRICS,)),
         }
 
 
@@ -65,12 +113,41 @@ class Distributed:
         # Newer releases of torch keep the old names as wrappers that warn, which costs time.
         gather = getattr(module, "all_gather_single", module.all_gather_into_tensor)
         scatter = getattr(module, "reduce_scatter_single", module.reduce_scatter_tensor)
+        manager = getattr(module, "coalescing_manager", None) or module._coalescing_manager
+        outputs, inputs, is_root = cut(output, self.size), cut(input, self.size), self.rank == 0
+        splits = uneven_splits(self.rank, self.size, len(input))
+        batch = [
+            module.P2POp(module.isend, input, (self.rank + 1) % self.size),
+            module.P2POp(module.irecv, output, (self.rank - 1) % self.size),
+        ]
+
+        def ring() -> None:
+            for work in module.batch_isend_irecv(batch):
+                work.wait()
+
+        def block(parts: Sequence[Any]) -> None:
+            with manager():
+                for part in parts:
+                    module.all_reduce(part)
+
         return {
             "all_reduce": (module.all_reduce, (input,)),
             "broadcast": (module.broadcast, (input, 0)),
             "all_gather": (gather, (output, input)),
             "reduce_scatter": (scatter, (output, input)),
             "all_to_all": (module.all_to_all_single, (output, input)),
+            "reduce": (module.reduce, (input, 0)),
+            "gather": (module.gather, (input, outputs if is_root else None, 0)),
+            "scatter": (module.scatter, (output, inputs if is_root else None, 0)),
+            "sendrecv": (ring, ()),
+            "barrier": (module.barrier, ()),
+            "all_reduce_async": (lambda: module.all_reduce(input, async_op=True).wait(), ()),
+            "all_reduce_block": (block, (cut(input, BLOCK_CALLS),)),
+            "all_gather_list": (module.all_gather, (outputs, input)),
+            "reduce_scatter_list": (module.reduce_scatter, (output, inputs)),
+            "all_to_all_uneven": (module.all_to_all_single, (output, input, *splits)),
+            "ping_pong": (ping_pong, (self, module.send, module.recv, output, input)),
+            "all_gather_object": (module.all_gather_object, ([None] * self.size, METRICS)),
         }
 
 
@@ -104,20 +181,31 @@ def connect(library: str, spec: str, store: Path) -> Mpi | Distributed:
         return Distributed(commbackend, group.symmetric_empty if library == "symmetric" else None)
     import torch.distributed as dist
 
-    dist.init_process_group("gloo", **place)
+    os.environ["COMMBACKEND"] = spec
+    dist.init_process_group("commbackend" if library == "c10d" else "gloo", **place)
     return DeepSpeed(dist) if library == "deepspeed" else Distributed(dist)
 
 
-def right_result(collective: str, rank: int, size: int, count: int) -> Any:
-    inputs = [values(peer, count) for peer in range(size)]
-    if collective == "broadcast":
-        return inputs[0]
-    if collective == "all_gather":
+def right_result(form: str, rank: int, size: int, count: int) -> Any:
+    """None where this rank gets no data."""
+    inputs, peer = [values(peer, count) for peer in range(size)], rank ^ 1
+    if not count or (rank and form in ("reduce", "gather")):
+        return None
+    if form in ("broadcast", "sendrecv", "ping_pong"):
+        sender = {"broadcast": 0, "sendrecv": rank - 1, "ping_pong": peer}[form]
+        return inputs[sender] if sender < size else None
+    if "gather" in form:
         return np.concatenate(inputs)
-    if collective == "all_reduce":
+    if form == "reduce" or form.startswith("all_reduce"):
         return sum(inputs)
-    parts = [np.split(input, size)[rank] for input in inputs]
-    return sum(parts) if collective == "reduce_scatter" else np.concatenate(parts)
+    uneven = form == "all_to_all_uneven"
+    parts = [
+        np.split(input, np.cumsum(uneven_splits(sender, size, count)[1]) if uneven else size)[rank]
+        for sender, input in enumerate(inputs)
+    ]
+    if form == "scatter":
+        return parts[0]
+    return sum(parts) if "reduce" in form else np.concatenate(parts)
 
 
 def values(rank: int, count: int) -> Any:
@@ -128,9 +216,9 @@ def values(rank: int, count: int) -> Any:
 def measure(world: Mpi | Distributed, timer: Any, case: dict[str, Any]) -> Any:
     """Seconds per call and wrong elements, or None where the contender lacks the collective."""
     collective, whole = case["collective"], case["bytes"] // 4
-    in_place = collective in ("all_reduce", "broadcast")
-    input = world.empty(case["count"] if collective == "all_gather" else whole)
-    output_count = case["count"] if collective == "reduce_scatter" else whole
+    in_place = collective.startswith("all_reduce") or collective in ("broadcast", "reduce")
+    input = world.empty(case["count"] if "gather" in collective else whole)
+    output_count = case["count"] if "scatter" in collective else whole
     output = input if in_place else world.empty(output_count)
     calls = world.calls(output, input)
     if collective not in calls:
@@ -140,7 +228,8 @@ def measure(world: Mpi | Distributed, timer: Any, case: dict[str, Any]) -> Any:
     result.fill(np.nan)
     source[:] = values(world.rank, len(source))
     function(*arguments)
-    wrong = int((result != right_result(collective, world.rank, world.size, len(source))).sum())
+    right = right_result(collective, world.rank, world.size, len(source))
+    wrong = 0 if right is None else int((result != right).sum())
     rewrite = functools.partial(source.fill, 1)
     seconds = timer.seconds_per_call(function, arguments, case["bytes"], rewrite)
     return seconds, sum(world.gather(wrong))

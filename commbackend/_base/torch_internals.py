@@ -55,6 +55,7 @@ _eval_frame = find("torch._C:_dynamo.eval_frame")
 # The backward pass.
 current_autograd_node = find("torch._C:_current_autograd_node")
 current_graph_task = find("torch._C:_current_graph_task_id")
+typed_future = find("torch._C:fork")
 autograd_engine = find("torch.autograd:Variable._execution_engine")
 
 # torch.distributed.
@@ -89,3 +90,9 @@ def compile_as(function: Callable[..., Any], stand_in: Callable[..., Any]) -> No
     """Makes the compiler trace `stand_in`, so that eager calls need not ask whether it is on."""
     vars(function).pop("_torchdynamo_disable", None)
     function._torchdynamo_inline = stand_in  # type: ignore[attr-defined]
+
+
+def as_override(function: F, name: str) -> F:
+    """pybind11 runs the base's method, and not the override again, for a caller of its name."""
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function

@@ -1,5 +1,6 @@
 """`Bridge`: c10d's methods, with c10d's arguments, as calls on one of our groups."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -64,14 +65,13 @@ class Bridge:
     # Reductions.
 
     def allreduce(self, tensors: Tensors, opts: Any) -> dist.Work:
-        op = _op(opts)
         if len(tensors) != 1:
-            gloo_forms.all_reduce_several(self.backend, tensors, op)
-        elif tensors[0].is_sparse:
-            gloo_forms.all_reduce_sparse(self.backend, tensors[0], op)
-        else:
-            return self._call("all_reduce", opts, tensors[0], op)
-        return self._wrap(finished("all_reduce", [*tensors]))
+            several = gloo_forms.all_reduce_several
+            return self._in_steps("all_reduce", tensors, several, tensors, _op(opts))
+        if tensors[0].is_sparse:
+            sparse = gloo_forms.all_reduce_sparse
+            return self._in_steps("all_reduce", tensors, sparse, tensors[0], _op(opts))
+        return self._call("all_reduce", opts, tensors[0], _op(opts))
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> dist.Work:
         return self._call("all_reduce_coalesced", opts, tensors, _op(opts))
@@ -97,16 +97,16 @@ class Bridge:
     def broadcast(self, tensors: Tensors, opts: Any) -> dist.Work:
         root, ranks = opts.rootRank, self.backend.ranks
         if len(tensors) != 1:
-            gloo_forms.broadcast_several(self.backend, tensors, root, opts.rootTensor)
-            return self._wrap(finished("broadcast", [*tensors]))
+            several = gloo_forms.broadcast_several
+            return self._in_steps("broadcast", tensors, several, tensors, root, opts.rootTensor)
         if 0 <= root < len(ranks):  # a plugin's shortcut takes only a global rank
             return self._call("broadcast", opts, tensors[0], ranks[root], None)
         return self._call("broadcast", opts, tensors[0], None, root)
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
         if len(inputs) != 1:
-            gloo_forms.all_gather_several(self.backend, outputs, inputs)
-            return self._wrap(finished("all_gather", [each for row in outputs for each in row]))
+            result, several = [*itertools.chain(*outputs)], gloo_forms.all_gather_several
+            return self._in_steps("all_gather", result, several, outputs, inputs)
         return self._call("all_gather", opts, _only(outputs), inputs[0])
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
@@ -217,6 +217,13 @@ class Bridge:
         else:
             work = getattr(state.gate, op)(*arguments, async_op)
         return DONE if work is None else self._wrap(work)
+
+    def _in_steps(
+        self, name: str, result: Tensors, steps: Callable[..., Any], *arguments: Any
+    ) -> dist.Work:
+        """For the forms that are several of our calls. They block."""
+        steps(self.backend, *arguments)
+        return self._wrap(finished(name, [*result]))
 
     def _transfer(self, op: str, tensors: Tensors, tag: int, peer: int | None) -> dist.Work:
         state, arguments = self._state, (_only(tensors), tag, None, peer)

@@ -98,9 +98,7 @@ def _direct(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.W
         ours = vars(last_made).pop("work", None)
         return ours if ours and not internals.HOLDS_WHOLE_WORK else work
 
-    # pybind11 runs the base class's method, and not this one again, if the caller has its name.
-    call.__code__ = call.__code__.replace(co_name=name)
-    return call
+    return internals.as_override(call, name)
 
 
 # Not under the old names: torch's C++ maps those to the new, and would try both in a circle.

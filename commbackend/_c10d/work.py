@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -59,6 +60,9 @@ class BridgeWork(dist.Work):
             # DDP waits for this future as the backward pass ends, in C++, where an error loses its
             # class. Waiting just ahead of it raises ours, and lends the call this thread.
             internals.autograd_engine.queue_callback(self.synchronize)
+            if [(each.dtype, each.is_cpu) for each in work.result] == [(torch.float16, True)]:
+                # DDP's built-in FP16 hook needs a typed future, which Python can only make done.
+                return internals.typed_future(self.result)  # type: ignore[no-any-return]
             # A hook's callback runs at once if its bucket is done, and else on another thread. Its
             # calls must precede the next bucket's either way, or the ranks' orders would differ.
             work.chain_ahead()

@@ -28,7 +28,7 @@ _PLACEMENT_FLAGS = (
 )
 _OTHER_FLAGS = ("max-restarts", "monitor-interval", "log-dir", "redirects", "tee")
 _SWITCHES = ("standalone", "no-python")
-_TAKE_NO_VALUE = ("help", "debug", "module", *_SWITCHES)
+_TAKE_NO_VALUE = ("help", "debug", "wrap", "module", *_SWITCHES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the calls that send nothing, such as all_reduce,broadcast",
     )
     add("--debug", action="store_true", help="check that the ranks' calls match, on any backend")
+    add("--wrap", action="store_true", help="keep the script's own backends, NCCL included")
     add("--trace", metavar="FILE", type=parse_path, help="record every call in FILE")
     add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
     add("script")
@@ -129,7 +130,8 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
         parse_families([off])
     except (CommError, ValueError) as error:
         raise UsageError(str(error)) from None
-    variables = {"COMMBACKEND_RUN": "1", "COMMBACKEND": spec, "COMMBACKEND_OFF": off}
+    mode = "wrap" if arguments.wrap else "1"
+    variables = {"COMMBACKEND_RUN": mode, "COMMBACKEND": spec, "COMMBACKEND_OFF": off}
     if arguments.debug:
         variables["COMMBACKEND_DEBUG"] = "1"
     if arguments.trace:

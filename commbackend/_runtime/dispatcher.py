@@ -48,7 +48,7 @@ class Dispatcher:
         self.off: frozenset[str] = frozenset()
         #: Those of this group alone. The session's come before them.
         self.own_observers: list[Observer] = []
-        self._observers: Sequence[Observer] = ()
+        self.observers: Sequence[Observer] = ()
         self._lock = threading.RLock()
 
         native = native_path_of(engines["cpu"]) if may_be_native and "cpu" in engines else None
@@ -76,10 +76,10 @@ class Dispatcher:
             session, shortcuts = self.session, self._shortcuts
             self.off = self.switches.off | session.switches.off
             if not self.health.closed:
-                self._observers = (*session.observers, *self.own_observers)
-                for observer in self._observers:
+                self.observers = (*session.observers, *self.own_observers)
+                for observer in self.observers:
                     shortcuts = observer.shortcuts(self.group, shortcuts)
-            if self.executor.native and not self._observers:
+            if self.executor.native and not self.observers:
                 # The general path skips a family's first call, and tells the peers that it did.
                 skips = FAMILIES if session.switches.trials else self.health.detector.skipped
                 self._idle_gate = self._gates.to_native(self.off, skips)
@@ -91,7 +91,7 @@ class Dispatcher:
         with self._lock:
             idle = not (self.health.failure or self.executor.is_busy())
             self.gate = self._idle_gate if idle else self._gates.general
-            self.is_native = idle and not self._observers and self.executor.native is not None
+            self.is_native = idle and not self.observers and self.executor.native is not None
             if self.session.world is self.group:
                 self.session.gate = None if self.gate is self._gates.general else self.gate
 
@@ -132,8 +132,8 @@ class Dispatcher:
         return OPS[op].check(OPS[op], self.checks[name], *arguments[:-1])
 
     def submit(self, call: Call, async_op: bool, may_queue: bool = True) -> Handle | None:
-        unusual = self.off or self._observers or self.session.blocks or self.health.failure
-        if unusual and (queue := self._admit(call, async_op)) and may_queue:
+        unusual = self.off or self.observers or self.session.blocks or self.health.failure
+        if unusual and (queue := self.admit(call, async_op)) and may_queue:
             call.holds_host = True  # its handle is the block's, which holds back only a stream
             return queue.add(call, async_op)
         if async_op:
@@ -157,7 +157,7 @@ class Dispatcher:
     def start_transfers(self, calls: Sequence[PointToPoint], async_op: bool) -> list[Handle]:
         """Starts them together, or queues them. A blocking one that is queued has no handle."""
         pair_with_self(self.checks[calls[0].name], calls)
-        queues = [self._admit(call, async_op) for call in calls]
+        queues = [self.admit(call, async_op) for call in calls]
         if queue := queues[0]:
             return [work for call in calls if (work := queue.add(call, async_op))]
         return [self._explaining(work) for work in self._p2p.start_in_order(calls)]
@@ -186,7 +186,7 @@ class Dispatcher:
         if queue := self.open_queue():
             queue.flush(async_op=False)
 
-    def _admit(self, call: Call, async_op: bool) -> Queue | None:
+    def admit(self, call: Call, async_op: bool) -> Queue | None:
         """Settles whether the call is off, and returns the coalescing queue that it must join."""
         self.health.raise_if_failed()
         call.off = call.family in self.off and not call.internal
@@ -194,8 +194,8 @@ class Dispatcher:
         if call.off and call.family not in detector.skipped and not self.session.switches.trials:
             detector.note_skip(call.family)
             self.refresh()
-        if self._observers:
-            follow(self.group, call, self._observers, async_op or bool(self.open_queue()))
+        if self.observers:
+            follow(self.group, call, self.observers, async_op or bool(self.open_queue()))
         if not self.session.blocks or call.internal:
             return None
         for (thread, group), queue in list(self.session.blocks.items()):
@@ -204,10 +204,10 @@ class Dispatcher:
         return self.open_queue()
 
     def _explain(self, failed: bool = False) -> str:
-        return "".join(observer.explain(self.group, failed) for observer in self._observers)
+        return "".join(observer.explain(self.group, failed) for observer in self.observers)
 
     def _explaining(self, work: Handle) -> Handle:
-        if self._observers:
+        if self.observers:
             work.explain = self._explain
         return work
 
@@ -227,7 +227,7 @@ class Dispatcher:
             failed = not health.refuse_calls(destroyed)
             self.group.do_close()
             self._p2p.forget()
-            for observer in self._observers:
+            for observer in self.observers:
                 observer.close(self.group, failed)
 
     def reset_after_fork(self, cause: CommError) -> None:

@@ -398,10 +398,13 @@ def ddp_hooks():
     return results
 
 
-@backend_program
-def ddp_built_in_hook():
-    (model := DDP(mlp()))._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
-    return trained(model)
+@program
+def ddp_built_in_hooks():
+    results = []
+    for kind in (dist.BuiltinCommHookType.ALLREDUCE, dist.BuiltinCommHookType.FP16_COMPRESS):
+        (model := DDP(mlp()))._register_builtin_comm_hook(kind)
+        results.append(trained(model))
+    return results
 
 
 @program

@@ -55,7 +55,7 @@ def test_every_collective_side_by_side(capsys):
     assert list(document["backends"]) == ["shm", "gloo(timeout=30s)"]
     assert not document["backends"]["gloo(timeout=30s)"]["pinned"]
     rows = document["measurements"]
-    assert len(rows) == 2 * (2 * len(COLLECTIVES) - 1)  # a barrier has no sizes
+    assert len(rows) == 2 * (2 * len(COLLECTIVES) - 2)  # a barrier and an object have no sizes
     assert all(row["wrong"] == 0 and row["seconds"] > 0 for row in rows)
     assert printed.count("speed-up of shm over gloo(timeout=30s)") == len(COLLECTIVES)
     assert main(["bench", "--load", "out.json"]) == 0
@@ -187,7 +187,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process():
         ("--json out.json --plot out.doc", "not 'out.doc'"),
         ("--json out.png --plot ./out.png", "the same file"),
         ("-C barrier --plot out.png", "no size"),
-        ("-d all --plot out.png", "up to 12"),
+        ("-d all -o all --plot out.png", "up to 20"),
         ("--load absent.json", "cannot read 'absent.json'"),
         ("gloo --load absent.json", "takes no backend"),
     ],

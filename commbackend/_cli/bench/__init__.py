@@ -85,6 +85,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         method.add_argument(
             *names, type=kind, default=number, metavar="N", help=f"{text} (default: {number})"
         )
+    method.add_argument("--torch", action="store_true", help="call through torch.distributed")
     method.add_argument("--no-pin", action="store_true", help="do not pin ranks to cores")
 
     files = parser.add_argument_group("files")
@@ -153,6 +154,7 @@ def _plan(arguments: argparse.Namespace, ranks: int) -> Plan:
         Method(arguments.warmup_iters, arguments.batches, arguments.iters),
         checks=arguments.check,
         pin=not arguments.no_pin,
+        through_torch=arguments.torch,
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from ... import Backend
+from ..._c10d.startup import start_torch
 from ..._group.objects import from_each_rank
 from .checking import count_wrong
 from .collectives import COLLECTIVES, Case, Setting
@@ -24,6 +25,7 @@ class Plan:
     method: Method
     checks: int
     pin: bool
+    through_torch: bool = False
 
 
 #: Facts about the backend as it ran, and its measurements.
@@ -32,6 +34,8 @@ Outcome = tuple[dict[str, Any], list[Measurement]]
 
 def measure(group: Backend, spec: str, plan: Plan) -> Outcome:
     """Every rank calls it, and gets the same times."""
+    if plan.through_torch:
+        start_torch(group)
     timer = timer_for(group, plan.method)
     hosts = from_each_rank(group, socket.gethostname())
     host = hosts[group.rank]
@@ -43,12 +47,13 @@ def measure(group: Backend, spec: str, plan: Plan) -> Outcome:
         pinning if plan.pin else contextlib.nullcontext(False) as is_pinned,
         tqdm(plan.cases, spec, unit="case", leave=False, disable=hidden, miniters=1) as cases,
     ):
-        measurements = [_measure_case(group, spec, case, timer, plan.checks) for case in cases]
+        measurements = [_measure_case(group, spec, case, timer, plan) for case in cases]
     facts = {
         "name": group.get_backend(),
         "device": _device_name(group.device),
         "hosts": len(set(hosts)),
         "pinned": is_pinned,
+        **({"api": "torch.distributed"} if plan.through_torch else {}),
         "details": {key: str(value) for key, value in group.details().items()},
     }
     return facts, measurements
@@ -59,8 +64,8 @@ def timer_for(group: Backend, method: Method) -> Timer:
     return Timer(method, group.barrier, lambda own: max(from_each_rank(group, own)), synchronize)
 
 
-def _measure_case(group: Backend, spec: str, case: Case, timer: Timer, checks: int) -> Measurement:
-    setting = Setting(group, case)
+def _measure_case(group: Backend, spec: str, case: Case, timer: Timer, plan: Plan) -> Measurement:
+    setting, checks = Setting(group, case, plan.through_torch), plan.checks
     call = COLLECTIVES[case.collective].prepare(setting)
     wrong = sum(count_wrong(setting, call, seed) for seed in range(checks))
     rewrite = functools.partial(call.input.fill_, 1)

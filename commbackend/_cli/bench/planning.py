@@ -146,10 +146,10 @@ def cases(
     found: dict[Case, None] = {}
     for name in collectives.values:
         collective = COLLECTIVES[name]
-        if name == "sendrecv" and ranks == 1:
+        if name in ("sendrecv", "ping_pong") and ranks == 1:
             if collectives.is_all:
                 continue
-            raise UsageError("sendrecv needs at least 2 ranks")
+            raise UsageError(f"{name} needs at least 2 ranks")
         if not collective.has_data:
             found[Case(name, None, None, None, 0, 0)] = None
             continue

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 FORMATS = (".png", ".svg", ".pdf")
-MAX_SERIES = 12
+MAX_SERIES = 20
 _MARKERS = "osD^vP*X"
 # Names come from users, and a `$` in one is a dollar sign.
 _STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
