@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: A freed view has its offset for an address, and real addresses are mostly far above any offset.
+ABOVE_OFFSETS = 1 << 38
 
 #: Whether a tensor is a node in a graph, with no address or strides to show.
 is_lazy: Callable[[Tensor], bool] = operator.attrgetter("is_xla")

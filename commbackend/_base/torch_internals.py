@@ -4,7 +4,7 @@ A name that is missing raises only when it is used, so that a new torch breaks a
 """
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -48,6 +48,7 @@ DispatchModeKey = find("torch._C:_TorchDispatchModeKey")
 suspend_dispatch_modes = find("torch.utils._python_dispatch:_disable_current_modes")
 is_jit_tracing = find("torch._C:_is_tracing")
 is_profiling = find("torch.autograd:_profiler_enabled")
+_TensorGuards = find("torch._C:_dynamo.guards.TensorGuards")
 register_effect = find("torch._higher_order_ops.effects:_register_effectful_op")
 EffectType = find("torch._higher_order_ops.effects:_EffectType")
 _eval_frame = find("torch._C:_dynamo.eval_frame")
@@ -96,3 +97,9 @@ def as_override(function: F, name: str) -> F:
     """pybind11 runs the base's method, and not the override again, for a caller of its name."""
     function.__code__ = function.__code__.replace(co_name=name)
     return function
+
+
+def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """The compiler's test of whether other tensors, on this thread now, dispatch as these did."""
+    guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check if tensors else lambda: not (count_dispatch_modes() or is_jit_tracing())

@@ -1,5 +1,6 @@
 """`Bridge`: c10d's methods, with c10d's arguments, as calls on one of our groups."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,7 +15,6 @@ from .._base.torch_internals import uncompiled
 from .._base.values import parse_duration
 from .._group.backend import Backend
 from .._group.state import state_of
-from .._ops.table import OPS
 from .._runtime.work import Deferred, Handle, all_of, finished
 from . import gloo_forms
 from .never_off import in_object_collective
@@ -53,6 +53,16 @@ _OPS = {hash(dist.ReduceOp(getattr(dist.ReduceOp, op.name))): op for op in Reduc
 _NO_TIME = timedelta()  # an option's timeout is negative unless it was set
 
 
+class Entries:
+    """A gate whose every entry is `call(op, *arguments)`."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, op: str) -> Callable[..., Any]:
+        return functools.partial(self._call, op)
+
+
 class Bridge:
     def __init__(self, backend: Backend) -> None:
         self.backend, self._state = backend, state_of(backend)
@@ -71,26 +81,34 @@ class Bridge:
         if tensors[0].is_sparse:
             sparse = gloo_forms.all_reduce_sparse
             return self._in_steps("all_reduce", tensors, sparse, tensors[0], _op(opts))
-        return self._call("all_reduce", opts, tensors[0], _op(opts))
+        return self._wrap(self._gate(opts).all_reduce(tensors[0], _op(opts), opts.asyncOp))
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any) -> dist.Work:
-        return self._call("all_reduce_coalesced", opts, tensors, _op(opts))
+        return self._wrap(self._gate(opts).all_reduce_coalesced(tensors, _op(opts), opts.asyncOp))
 
     def reduce(self, tensors: Tensors, opts: Any) -> dist.Work:
-        return self._call("reduce", opts, _only(tensors), _op(opts), None, opts.rootRank)
+        return self._wrap(
+            self._gate(opts).reduce(_only(tensors), _op(opts), None, opts.rootRank, opts.asyncOp)
+        )
 
     def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> dist.Work:
-        return self._call("reduce_scatter", opts, _only(outputs), _only(inputs), _op(opts))
+        return self._wrap(
+            self._gate(opts).reduce_scatter(_only(outputs), _only(inputs), _op(opts), opts.asyncOp)
+        )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
-        return self._call("reduce_scatter_single", opts, output, input, _op(opts))
+        return self._wrap(
+            self._gate(opts).reduce_scatter_single(output, input, _op(opts), opts.asyncOp)
+        )
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> dist.Work:
         if len(outputs) == len(inputs) == 1:  # as from functional collectives
             return self.reduce_scatter_single(outputs[0], inputs[0], opts)
-        return self._call("reduce_scatter_coalesced", opts, outputs, inputs, _op(opts))
+        return self._wrap(
+            self._gate(opts).reduce_scatter_coalesced(outputs, inputs, _op(opts), opts.asyncOp)
+        )
 
     # Moving data.
 
@@ -100,24 +118,28 @@ class Bridge:
             several = gloo_forms.broadcast_several
             return self._in_steps("broadcast", tensors, several, tensors, root, opts.rootTensor)
         if 0 <= root < len(ranks):  # a plugin's shortcut takes only a global rank
-            return self._call("broadcast", opts, tensors[0], ranks[root], None)
-        return self._call("broadcast", opts, tensors[0], None, root)
+            return self._wrap(
+                self._gate(opts).broadcast(tensors[0], ranks[root], None, opts.asyncOp)
+            )
+        return self._wrap(self._gate(opts).broadcast(tensors[0], None, root, opts.asyncOp))
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
         if len(inputs) != 1:
             result, several = [*itertools.chain(*outputs)], gloo_forms.all_gather_several
             return self._in_steps("all_gather", result, several, outputs, inputs)
-        return self._call("all_gather", opts, _only(outputs), inputs[0])
+        return self._wrap(self._gate(opts).all_gather(_only(outputs), inputs[0], opts.asyncOp))
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
-        return self._call("all_gather_single", opts, output, input)
+        return self._wrap(self._gate(opts).all_gather_single(output, input, opts.asyncOp))
 
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> dist.Work:
         if len(outputs) == len(inputs) == 1:
-            return self._call("all_gather_single", opts, outputs[0], inputs[0])
-        return self._call("all_gather_coalesced", opts, outputs, inputs)
+            return self._wrap(
+                self._gate(opts).all_gather_single(outputs[0], inputs[0], opts.asyncOp)
+            )
+        return self._wrap(self._gate(opts).all_gather_coalesced(outputs, inputs, opts.asyncOp))
 
     def allgather_coalesced(
         self, output_lists: Sequence[Tensors], inputs: Tensors, opts: Any
@@ -136,7 +158,9 @@ class Bridge:
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> dist.Work:
         listed = _only(outputs) if outputs else None
-        return self._call("gather", opts, _only(inputs), listed, None, opts.rootRank)
+        return self._wrap(
+            self._gate(opts).gather(_only(inputs), listed, None, opts.rootRank, opts.asyncOp)
+        )
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> dist.Work:
         parts: Tensors = []
@@ -146,17 +170,23 @@ class Bridge:
 
     def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> dist.Work:
         listed = _only(inputs) if inputs else None
-        return self._call("scatter", opts, _only(outputs), listed, None, opts.rootRank)
+        return self._wrap(
+            self._gate(opts).scatter(_only(outputs), listed, None, opts.rootRank, opts.asyncOp)
+        )
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
-        return self._call("all_to_all", opts, outputs, inputs)
+        return self._wrap(self._gate(opts).all_to_all(outputs, inputs, opts.asyncOp))
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_sizes: Any, input_sizes: Any, opts: Any
     ) -> dist.Work:
         output_sizes = output_sizes if len(output_sizes) else None
         input_sizes = input_sizes if len(input_sizes) else None
-        return self._call("all_to_all_single", opts, output, input, output_sizes, input_sizes)
+        return self._wrap(
+            self._gate(opts).all_to_all_single(
+                output, input, output_sizes, input_sizes, opts.asyncOp
+            )
+        )
 
     def barrier(self, opts: Any) -> dist.Work:
         state = self._state
@@ -167,7 +197,7 @@ class Bridge:
                 return self._wrap(state.submit(call, opts.asyncOp))
             if opts.timeout > _NO_TIME and not opts.asyncOp:
                 return self._wrap(self.backend.barrier(timeout=opts.timeout))
-            return self._call("barrier", opts)
+            return self._wrap(self._gate(opts).barrier(opts.asyncOp))
         except CommTimeoutError as error:  # at a barrier, the late rank is often only busy
             remedy = "To wait longer, pass a timeout to init_process_group or new_group."
             raise CommTimeoutError(f"{error}\n{remedy}", error.ranks) from None
@@ -206,17 +236,20 @@ class Bridge:
         elif len(self.holders) < 2:
             self._state.destroy()
 
-    def _call(self, op: str, opts: Any, *arguments: Any) -> dist.Work:
-        state, async_op = self._state, opts.asyncOp
-        if state.off and OPS[op].family in state.off and in_object_collective():
-            work = state.run_internal(state.check(op, *arguments, False))
-        elif opts.timeout > _NO_TIME:
-            call = state.check(op, *arguments, async_op)
-            call.timeout = parse_duration(opts.timeout)
-            work = state.submit(call, async_op)
-        else:
-            work = getattr(state.gate, op)(*arguments, async_op)
-        return DONE if work is None else self._wrap(work)
+    def _gate(self, opts: Any) -> Any:
+        """The group's gate, unless the call needs what that cannot be told."""
+        state = self._state
+        if (state.off and in_object_collective()) or opts.timeout > _NO_TIME:
+            return Entries(functools.partial(self._call_specially, opts.timeout))
+        return state.gate
+
+    def _call_specially(self, timeout: timedelta, op: str, *arguments: Any) -> Any:
+        state = self._state
+        call = state.check(op, *arguments)
+        if state.off and in_object_collective():
+            return state.run_internal(call)
+        call.timeout = parse_duration(timeout)
+        return state.submit(call, arguments[-1])
 
     def _in_steps(
         self, name: str, result: Tensors, steps: Callable[..., Any], *arguments: Any
@@ -226,13 +259,15 @@ class Bridge:
         return self._wrap(finished(name, [*result]))
 
     def _transfer(self, op: str, tensors: Tensors, tag: int, peer: int | None) -> dist.Work:
-        state, arguments = self._state, (_only(tensors), tag, None, peer)
-        if "p2p" in state.off and in_object_collective():
+        state, tensor = self._state, tensors[0] if len(tensors) == 1 else _only(tensors)
+        is_internal = "p2p" in state.off and in_object_collective()
+        if self._batch is None and peer != self.backend.rank and not is_internal:
+            return BridgeWork(getattr(state.gate, op)(tensor, tag, None, peer, True), self.backend)
+        arguments = tensor, tag, None, peer
+        if is_internal:
             call = state.check(op, *arguments, True)
             call.internal = True
             return self._wrap(state.transfer(call, True))
-        if self._batch is None and peer != self.backend.rank:
-            return BridgeWork(getattr(state.gate, op)(*arguments, True), self.backend)
         call = state.check(op, *arguments, True)
         self._collected.append(((op, *arguments), work := _Collected(call, self._start_collected)))
         sends = sum(entry[0] == "send" for entry, _ in self._collected)
@@ -282,7 +317,7 @@ def define_methods(
 
 
 def _op(opts: Any) -> Any:
-    return _OPS.get(hash(opts.reduceOp)) or opts.reduceOp
+    return _OPS.get(hash(op := opts.reduceOp), op)
 
 
 def _only(values: Sequence[Any]) -> Any:

@@ -14,7 +14,12 @@ import torch.distributed as dist
 
 from .._base import torch_internals as internals
 from .._base.errors import CommError
-from .._base.torch_internals import count_dispatch_modes, is_profiling, uncompiled
+from .._base.torch_internals import (
+    count_dispatch_modes,
+    graphs_take_pending_work,
+    is_profiling,
+    uncompiled,
+)
 from .._group.state import state_of
 from .backend import TorchBackend, last_made, split
 from .bridge import METHODS, Bridge
@@ -24,12 +29,11 @@ _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
 class DirectGroup(dist.ProcessGroup):
-    _has_hooks_of_torch = False
-
     def __init__(self, bridge: Bridge, store: dist.Store) -> None:
         self.bridge, self.backend = bridge, bridge.backend
         super().__init__(store, self.backend.rank, self.backend.size)
-        self._recent_counts: deque[dist.Work] = deque(maxlen=256)
+        self._recent_counts: deque[object] = deque(maxlen=256)
+        self._methods: dict[str, Any] = {name: getattr(bridge, name) for name in METHODS}
         self._backends = {kind: TorchBackend(bridge, kind) for kind in self.backend.device_types}
         internals.set_default_backend(self, _CUSTOM)
         for kind, backend in self._backends.items():
@@ -60,39 +64,37 @@ class DirectGroup(dist.ProcessGroup):
         internals.set_group_description(group, group_desc or f"{self.group_desc}:split")
         return group
 
-    def _lend(self, work: Any, reduces: bool) -> None:
-        """Does for a pending call what the dispatcher would have."""
-        if internals.graphs_take_pending_work():
-            for tensor in work.outputs:
-                internals.register_work(tensor, work)
-        # Under `join`, DDP counts the ranks with an all-reduce of one number. Until the backward
-        # pass it keeps only the C++ half of the handle, whose `wait` alone would never return.
-        if reduces and (count := work.outputs[0]).numel() == 1 and count._base is None:
-            self._recent_counts.append(work)
-
     def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._has_hooks_of_torch = True
+        self._methods = dict.fromkeys(METHODS)
         super().register_pre_hook(*arguments, **keywords)
 
     def register_post_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._has_hooks_of_torch = True
+        self._methods = dict.fromkeys(METHODS)
         super().register_post_hook(*arguments, **keywords)
 
 
-def _direct(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+def _direct(name: str) -> Callable[..., dist.Work]:
+    may_count = name == "allreduce"
+
     def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> dist.Work:
-        if not (count_dispatch_modes() or is_profiling() or self._has_hooks_of_torch):
+        if not (count_dispatch_modes() or is_profiling()) and (method := self._methods[name]):
             try:
-                work = method(self.bridge, *arguments, **keywords)
+                work = method(*arguments, **keywords) if keywords else method(*arguments)
             except Exception as error:
                 if isinstance(error, CommError) or state_of(self.backend).health.failure:
                     raise
                 # Nothing was sent. It may be a subclass, a meta tensor or another overload, which
                 # torch deals with. If it is a mistake, the backend raises this error again.
             else:
-                if work is not DONE:
-                    self._lend(work, name == "allreduce")
-                return work
+                if work is DONE:
+                    return DONE
+                for tensor in work.outputs if graphs_take_pending_work() else ():
+                    internals.register_work(tensor, work)
+                # Under `join`, DDP counts the ranks with an all-reduce of one number. It keeps only
+                # the C++ half of the handle until the backward pass, and that alone never ends.
+                if may_count and arguments and (count := arguments[0][0]).numel() == 1:
+                    self._recent_counts.append(count._base is None and work)
+                return work  # type: ignore[no-any-return]
         last_made.work = None
         work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
         ours = vars(last_made).pop("work", None)
@@ -103,4 +105,4 @@ def _direct(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.W
 
 # Not under the old names: torch's C++ maps those to the new, and would try both in a circle.
 for _name in METHODS:
-    setattr(DirectGroup, _name, uncompiled(_direct(_name, getattr(Bridge, _name))))
+    setattr(DirectGroup, _name, uncompiled(_direct(_name)))

@@ -23,7 +23,7 @@ class BridgeWork(dist.Work):
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
-        return self._work.wait(timeout) if timeout else self._work.wait_for(None)
+        return self._work.wait(timeout)
 
     @property
     def outputs(self) -> list[Tensor]:

@@ -26,7 +26,7 @@ from .._setup import rendezvous
 from .._setup.config import for_device
 from .._setup.subgroups import new_group
 from .._setup.world import build_root, default_spec
-from .bridge import METHODS, Bridge
+from .bridge import METHODS, Bridge, Entries
 from .never_off import in_object_collective
 from .work import BridgeWork
 
@@ -34,13 +34,19 @@ from .work import BridgeWork
 class _Reader(Bridge):
     """Gives the `Call` that c10d's arguments make, where the bridge would run it."""
 
-    def _call(self, op: str, opts: Any, *arguments: Any) -> Any:
+    def _gate(self, opts: Any) -> Any:
+        return Entries(self._check)
+
+    def _check(self, op: str, *arguments: Any) -> Call:
         engines = dict.fromkeys(("cpu", "cuda", "xpu"), self.backend)
-        return OPS[op].check(OPS[op], Checks(self.backend, op, engines, "--wrap"), *arguments)
+        return OPS[op].check(OPS[op], Checks(self.backend, op, engines, "--wrap"), *arguments[:-1])
+
+    def _wrap(self, work: Any) -> Any:
+        return work
 
     def _transfer(self, op: str, tensors: Sequence[Any], tag: int, peer: int | None) -> Any:
         (tensor,) = tensors
-        return self._call(op, None, tensor, tag, None, peer)
+        return self._check(op, tensor, tag, None, peer, True)
 
     def _in_steps(self, name: str, result: Any, steps: Callable[..., Any], *arguments: Any) -> Any:
         raise ValueError(f"this form of {name} is no single call")
@@ -49,7 +55,7 @@ class _Reader(Bridge):
         return self._in_steps("all_gather", inputs, list)
 
     def barrier(self, opts: Any) -> Any:
-        return self._call("barrier", opts)
+        return self._check("barrier", True)
 
 
 class WrappedGroup(dist.ProcessGroup):

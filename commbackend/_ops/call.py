@@ -51,6 +51,9 @@ class Op:
     coalesced: bool = False
     #: The coalesced op that neighbouring calls of it in a block become.
     fused: "Op | None" = None
+    #: Its primitive, if that takes the first `tensor_count` arguments, its reduce op and its root.
+    primitive: str = ""
+    tensor_count: int = 1
 
 
 class Call:

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from .._base.arithmetic import ReduceOp, as_reduce_op, dtype_name, meaningful_ops, premultiplier
-from .._base.dense import is_freed, share_elements
+from .._base.dense import ABOVE_OFFSETS, is_freed, share_elements
 from .._base.errors import UnsupportedError
 from .primitives import Primitives
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_TAG = 2**31 - 3  # transports with 31-bit tags need two of their own
-# A freed view has its offset for an address, and real addresses are mostly far above any offset.
-_ABOVE_OFFSETS = 1 << 38
 
 
 class Checks:
@@ -43,7 +41,7 @@ class Checks:
                 raise TypeError(self.problem(text))
         if value.layout is not torch.strided or value.is_nested or value.is_quantized:
             raise TypeError(self.problem(f"{label} is sparse, nested or quantized; make it dense"))
-        if not (value.is_cpu and value.data_ptr() > _ABOVE_OFFSETS) and is_freed(value):
+        if not (value.is_cpu and value.data_ptr() > ABOVE_OFFSETS) and is_freed(value):
             raise ValueError(self.problem(f"{label} has no memory: its storage was freed"))
         return value  # type: ignore[no-any-return]
 

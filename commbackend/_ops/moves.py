@@ -134,6 +134,7 @@ BROADCAST = Op(
     _check_broadcast,
     _moved(lambda e, _, ins, root: e.do_broadcast(ins[0], root)),
     fused=_BROADCAST_COALESCED,
+    primitive="do_broadcast",
 )
 GATHER = Op(
     "gather",
@@ -178,6 +179,8 @@ ALL_GATHER_SINGLE = Op(
     meets=True,
     in_place=True,
     fused=ALL_GATHER_COALESCED,
+    primitive="do_all_gather",
+    tensor_count=2,
 )
 ALL_TO_ALL = Op(
     "all_to_all",
@@ -196,5 +199,15 @@ ALL_TO_ALL_SINGLE = Op(
     _leave_what_fits,
     sized_by=None,
     uneven=True,
+    primitive="do_all_to_all_single",
+    tensor_count=2,
 )
-BARRIER = Op("barrier", "barrier", lambda op, check: Call(op, check, (), ()), _barrier, meets=True)
+BARRIER = Op(
+    "barrier",
+    "barrier",
+    lambda op, check: Call(op, check, (), ()),
+    _barrier,
+    meets=True,
+    primitive="do_barrier",
+    tensor_count=0,
+)

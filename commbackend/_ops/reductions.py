@@ -99,12 +99,14 @@ ALL_REDUCE = Op(
     _lowered(lambda e, outs, _, op, root: e.do_all_reduce(outs[0], op)),
     meets=True,
     fused=ALL_REDUCE_COALESCED,
+    primitive="do_all_reduce",
 )
 REDUCE = Op(
     "reduce",
     "reduce",
     _check_reduce,
     _lowered(lambda e, _, ins, op, root: e.do_reduce(ins[0], op, root)),
+    primitive="do_reduce",
 )
 REDUCE_SCATTER = Op(
     "reduce_scatter",
@@ -137,4 +139,6 @@ REDUCE_SCATTER_SINGLE = Op(
     meets=True,
     in_place=True,
     fused=REDUCE_SCATTER_COALESCED,
+    primitive="do_reduce_scatter",
+    tensor_count=2,
 )

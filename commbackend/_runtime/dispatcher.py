@@ -18,6 +18,7 @@ from .health import Health
 from .native import Entry, native_path_of
 from .observers import Observer, follow
 from .p2p import P2PEngine
+from .plans import planned
 from .session import Session
 from .switches import Switches
 from .work import Handle
@@ -65,7 +66,13 @@ class Dispatcher:
         if native:
             native.attach(session.blocks, self.executor.native_work)
         self._shortcuts = group.shortcuts()
-        self._gates = Gates({name: self._general_entry(op) for name, op in OPS.items()}, native)
+        general = {name: self._general_entry(op) for name, op in OPS.items()}
+        self._gates = Gates(general, native)
+        self._plans = {
+            name: planned(op, self.executor, general[name], session.blocks)
+            for name, op in OPS.items()
+            if op.primitive
+        }
         self._replay = self._call_by_name  # a traced call knows its group by this one object
         self.refresh()
 
@@ -84,7 +91,8 @@ class Dispatcher:
                 skips = FAMILIES if session.switches.trials else self.health.detector.skipped
                 self._idle_gate = self._gates.to_native(self.off, skips)
             else:
-                self._idle_gate = self._gates.to_shortcuts(shortcuts, self.off, session.blocks)
+                plans, blocks = {} if self.observers else self._plans, session.blocks
+                self._idle_gate = self._gates.to_shortcuts(shortcuts, plans, self.off, blocks)
             self._choose_gate()
 
     def _choose_gate(self) -> None:

@@ -1,6 +1,7 @@
 """The gate, which every call passes: for each op, the function that takes its raw arguments.
 
-That is the backend's own entry while the framework has nothing to add, and else the general path.
+While the framework has nothing to add, that is the backend's own entry or a plan. Else it is the
+general path.
 The choice is made when something changes (a switch, an observer, queued work, a failure), so a call
 pays nothing for it. An entry that does not take a call passes it on to the general path.
 """
@@ -55,9 +56,12 @@ class Gates:
                 entries[name] = self._native_entry(name, op.family in off)
         return Gate(self._general | {name: entry for name, entry in entries.items() if entry})
 
-    def to_shortcuts(self, shortcuts: Shortcuts, off: Collection[str], blocks: Sized) -> Gate:
-        entries = {
-            name: _behind(shortcut, count, self._general[name], blocks)
+    def to_shortcuts(
+        self, shortcuts: Shortcuts, plans: Mapping[str, Entry], off: Collection[str], blocks: Sized
+    ) -> Gate:
+        entries = {name: plan for name, plan in plans.items() if OPS[name].family not in off}
+        entries |= {
+            name: _behind(shortcut, count, entries.get(name, self._general[name]), blocks)
             for name, count in _SHORTCUTS.items()
             if OPS[name].family not in off
             and (shortcut := getattr(shortcuts, name)) is not getattr(NO_SHORTCUTS, name)

@@ -79,7 +79,12 @@ class NativeWork(Handle):
 
     @uncompiled
     def wait(self, timeout: Timeout | None = None) -> bool:
-        return super().wait(timeout) if timeout else self.wait_for(None)
+        try:
+            return super().wait(timeout) if timeout else self._pending.wait(None)
+        except CommError as error:
+            if timeout:
+                raise
+            self._health.raise_known(error)
 
     def wait_for(self, seconds: float | None) -> bool:
         try:
