@@ -100,6 +100,6 @@ def as_override(function: F, name: str) -> F:
 
 
 def guard_for(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """The compiler's test of whether other tensors, on this thread now, dispatch as these did."""
+    """The compiler's test of whether other tensors are like these in all but their values."""
     guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return guards.check if tensors else lambda: not (count_dispatch_modes() or is_jit_tracing())
+    return guards.check  # type: ignore[no-any-return]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -20,21 +21,27 @@ Payload = bytes | memoryview
 # Each call opens with one frame from every rank, so that all of them learn of a failure or a
 # difference, and so that a small object needs no second exchange.
 _FRAME_BYTES = 512
-_HEADER = struct.Struct("<24siq?q")  # op, root, list length, failed, payload length
-_SAME_BYTES = _HEADER.size - 8  # what a call that goes well has the same on every rank
+# The header comes last, so that pickle reads a frame as it is.
+_HEADER = struct.Struct("<q24siq??")
 _INLINE_BYTES = _FRAME_BYTES - _HEADER.size
+_FRAME = struct.Struct(f"<{_INLINE_BYTES}s{_HEADER.format[1:]}")
+_SAME_FROM = _INLINE_BYTES + 8  # what a small call that goes well has the same on every rank
 
 
 class _Header(NamedTuple):
+    length: int
     op: bytes
     root: int
     objects: int
     failed: bool
-    length: int
+    spills: bool
 
 
-def dumps(value: Any) -> bytes:
-    return pickle.dumps(value, 5)
+def _header(frame: bytes) -> _Header:
+    return _Header._make(_HEADER.unpack_from(frame, _INLINE_BYTES))
+
+
+dumps: Callable[[Any], bytes] = functools.partial(pickle.dumps, protocol=5)
 
 
 class Exchange:
@@ -51,15 +58,19 @@ class Exchange:
     ) -> None:
         own = self._frame(value, root, count, serialize)
         self._frames = frames = self._dispatcher.gate.all_gather_bytes(own) or self._gather(own)
-        self._lengths, same = [], own[:_SAME_BYTES]
+        #: Each rank's, unless every payload fits its frame.
+        self._lengths: Sequence[int] = ()
+        same = own[_SAME_FROM:]
         for frame in frames:
-            if self._failure or not frame.startswith(same):
-                self._raise_for(dict(zip(self.checks.group.ranks, frames, strict=True)))
-            self._lengths.append(_HEADER.unpack_from(frame)[-1])
+            if self._failure or own[-1] or not frame.endswith(same):
+                if self._failure or any(each[_SAME_FROM:-1] != same[:-1] for each in frames):
+                    self._raise_for(dict(zip(self.checks.group.ranks, frames, strict=True)))
+                self._lengths = [_header(each).length for each in frames]
+                break
 
     def broadcast(self, root: int) -> Payload:
-        if self._lengths[root] <= _INLINE_BYTES:
-            return self._frames[root][_HEADER.size :]  # pickle ignores the padding
+        if not self._frames[root][-1]:
+            return self._frames[root]
         is_root = self.checks.group.rank == root
         with self._committed():
             tensor = self._tensor(self._payload) if is_root else self._empty(self._lengths[root])
@@ -67,16 +78,16 @@ class Exchange:
             return self._payload if is_root else _memory(tensor)
 
     def all_gather(self) -> Sequence[Payload]:
-        if max(self._lengths) <= _INLINE_BYTES:
-            return [frame[_HEADER.size :] for frame in self._frames]
+        if not self._lengths:
+            return self._frames
         with self._committed():
             outputs = [*map(self._empty, self._lengths)]
             self.run("all_gather", outputs, self._tensor(self._payload))
             return [*map(_memory, outputs)]
 
     def gather(self, root: int) -> Sequence[Payload]:
-        if max(self._lengths) <= _INLINE_BYTES:
-            return self.all_gather()
+        if not self._lengths:
+            return self._frames
         rank, size = self.checks.group.rank, self.checks.group.size
         payloads = [self._payload if peer == root else b"" for peer in range(size)]
         return self.all_to_all([length * (rank == root) for length in self._lengths], payloads)
@@ -102,7 +113,7 @@ class Exchange:
         with self._committed():
             sender = self.run("recv", first := self._empty(_FRAME_BYTES), 0, None, peer)
             frame, rest = bytes(_memory(first)), b""
-            header = _Header(*_HEADER.unpack_from(frame))
+            header = _header(frame)
             if header.length > _INLINE_BYTES:
                 self.run(
                     "recv", more := self._empty(header.length - _INLINE_BYTES), 0, sender, None
@@ -116,7 +127,7 @@ class Exchange:
                 f"rank {sender} sent {header.objects} objects, but object_list has {count} places"
             )
             raise MismatchError(self.checks.problem(text), [sender])
-        return sender, frame[_HEADER.size :] + rest
+        return sender, frame[:_INLINE_BYTES] + rest
 
     def run(self, op: str, *arguments: Any) -> Any:
         call = self._dispatcher.check(op, *arguments, False, name=self.checks.name)
@@ -142,8 +153,8 @@ class Exchange:
         except Exception as error:
             self._failure, payload = error, repr(error).encode(errors="replace")[:_INLINE_BYTES]
         self._payload = payload
-        header = _HEADER.pack(self.checks.name.encode(), root, count, self._failure, len(payload))
-        return (header + payload[:_INLINE_BYTES]).ljust(_FRAME_BYTES, b"\0")
+        length, op = len(payload), self.checks.name.encode()
+        return _FRAME.pack(payload, length, op, root, count, self._failure, length > _INLINE_BYTES)
 
     def _gather(self, frame: bytes) -> list[bytes]:
         with self._committed():
@@ -154,10 +165,10 @@ class Exchange:
 
     def _raise_for(self, frames: dict[int, bytes]) -> None:
         group = self.checks.group
-        headers = {rank: _Header(*_HEADER.unpack_from(frame)) for rank, frame in frames.items()}
+        headers = {rank: _header(frame) for rank, frame in frames.items()}
         require_same_call(group.group_name, [*frames], [*map(self._describe, headers.values())])
         causes = {
-            rank: frames[rank][_HEADER.size :][: header.length].decode(errors="replace")
+            rank: frames[rank][: header.length].decode(errors="replace")
             for rank, header in headers.items()
             if header.failed
         }

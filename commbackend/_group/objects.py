@@ -32,7 +32,8 @@ class ObjectCollectives(Membership):
     def all_gather_object(self, object_list: list[Any], obj: Any) -> None:
         """Fills `object_list` with every rank's `obj`."""
         exchange = Exchange(self._commbackend, "all_gather_object")
-        exchange.checks.per_rank(object_list, "object_list")
+        if type(object_list) is not list or len(object_list) != self.size:
+            exchange.checks.per_rank(object_list, "object_list")
         exchange.open(obj)
         object_list[:] = map(loads, exchange.all_gather())
 

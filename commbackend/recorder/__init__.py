@@ -1,5 +1,6 @@
 """See what the ranks do: statistics, a timeline, profiler ranges, fuller errors, and hooks."""
 
+from . import _job_trace  # noqa: F401  (it offers itself to the groups that COMMBACKEND_TRACE covers)
 from ._api import add_hook, reset, save_trace, start, statistics, stop
 from ._hooks import CallInfo, Hook
 from ._statistics import Row, Statistics
