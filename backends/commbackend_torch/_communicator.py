@@ -1,6 +1,7 @@
 """One NCCL or XCCL communicator, with a deadline on each step where the library has none."""
 
 import contextlib
+import ctypes
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +20,8 @@ class Communicator:
         #: torch's process group, once it is connected.
         self.group: Any = None
         self.aborted = False
+        #: Whether a CUDA graph has recorded one of its calls.
+        self.captured = False
 
     def connect(self, create: Callable[[Store, int, int], Any], seconds: float) -> None:
         """The library's own set-up would wait for ever for a member that does not come."""
@@ -50,6 +53,18 @@ class Communicator:
         if self.aborted:
             raise ConnectionError("the communicator was aborted")
 
+    def shutdown(self) -> None:
+        self.leak_if_a_graph_may_outlive_it()
+        if self.group is not None and not self.aborted:
+            self.group.shutdown()
+        self.group, self.aborted = None, True
+
+    def leak_if_a_graph_may_outlive_it(self) -> None:
+        """NCCL ends no communicator while such a graph lives, and exit handlers precede its end."""
+        if self.captured and self.group is not None and is_exiting():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.group))
+            self.group = None
+
     def announce(self, event: str) -> None:
         with contextlib.suppress(RuntimeError):  # the store's host may have left
             self.store.set(event, "")
@@ -70,11 +85,16 @@ class Communicator:
             return False
 
 
+def is_exiting() -> bool:
+    return not threading.main_thread().is_alive()
+
+
 def abort_together(communicators: Sequence[Communicator]) -> None:
     """Each abort waits for the device, so one by one they would wait for each other's kernels."""
     live = [communicator for communicator in communicators if not communicator.aborted]
     for communicator in live:
         communicator.aborted = True
+        communicator.leak_if_a_graph_may_outlive_it()
     aborts = [communicator.group.abort for communicator in live if communicator.group is not None]
     threads = []
     for abort in aborts[1:]:

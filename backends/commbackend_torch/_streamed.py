@@ -21,7 +21,7 @@ from commbackend import CommError, ReduceOp
 from commbackend.plugin import Message, Transfer, parse_bool
 
 from ._adapter import TorchBackend, options, translate
-from ._communicator import Communicator, abort_together
+from ._communicator import Communicator, abort_together, is_exiting
 from ._devices import bind_device
 
 EXACT_OPS = (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX)
@@ -94,13 +94,10 @@ class AcceleratorBackend(TorchBackend):
         for communicator in live:
             communicator.announce_leaving()
         # Exit handlers are not told the exit status.
-        if live and (sys.exc_info()[0] or not threading.main_thread().is_alive()):
+        if live and (sys.exc_info()[0] or is_exiting()):
             self._abort_unless_all_leave(live)
-        for communicator in live:
-            if not communicator.aborted:
-                communicator.group.shutdown()
         for communicator in self._communicators():
-            communicator.group, communicator.aborted = None, True
+            communicator.shutdown()
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
         return self.do_batch([Message(True, tensor, dst, tag)])[0]
@@ -170,6 +167,7 @@ class AcceleratorBackend(TorchBackend):
     def _run(self, start: Callable[..., Any], *arguments: Any) -> None:
         """The last argument is the call's options."""
         mode = self._mode
+        self._collectives.captured |= _is_capturing()
         # Only an async call has a work to poll, and torch's watchdog sees no other grouped call.
         if mode.fusing or mode.host_waits or self._blocking_wait:
             arguments = (*arguments[:-1], _asynchronous(arguments[-1]))
@@ -228,6 +226,7 @@ class _Pair(Communicator):
                 start = self.group.send if message.is_send else self.group.recv
                 start([message.tensor], 1 - self.rank, 0)
 
+        self.captured |= _is_capturing()
         return _grouped(self.group, calls)
 
     def has_abandoned_transfer(self) -> bool:
@@ -246,8 +245,11 @@ class _StreamTransfer(Transfer):
 
     def poll(self) -> bool:
         # A query would invalidate the graph that is being captured.
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        return not capturing and bool(self._work.is_completed())
+        return not _is_capturing() and bool(self._work.is_completed())
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _grouped(group: Any, calls: Callable[[], None]) -> Any:

@@ -165,3 +165,17 @@ def test_a_job_that_never_destroys_its_group_ends_well(rig):
         return tensor.tolist() if world.rank else None
 
     assert rig.run(rank, 2, finalize=True)[1] == [5] * 4
+
+
+@on_nccl
+def test_a_job_ends_while_a_graph_holds_its_calls(rig):
+    def rank():
+        world, tensor = cb.init(), torch.ones(4, device="cuda")
+        world.all_reduce(tensor)
+        sys.modules["__main__"].graph = graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            world.all_reduce(tensor)
+        graph.replay()
+        return tensor.tolist()
+
+    assert rig.run(rank, 2, finalize=True, timeout=45) == [[4] * 4] * 2
