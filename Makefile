@@ -68,6 +68,7 @@ scaling:
 
 test-native:
 	for variant in thread address aarch64; do tests/native/run.sh $$variant build/native || exit; done
+	tests/native/model/check.sh build/native
 
 test-packaging: $(TOOLS)
 	tests/environments/packaging.sh $(abspath $(BIN))/python

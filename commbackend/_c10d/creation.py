@@ -38,6 +38,9 @@ def create(request: Any, pg_options: Any) -> Any:
     torchs = request.process_group
     device = _own_device(request)
     bridge = _connect(request, pg_options, device)
+    if hasattr(bridge.backend, "allocate") and not torch.cuda.device_count():
+        # DDP then asks the backend for its buckets. With a GPU, that would also reach NCCL's.
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     watched = any(os.environ.get(name, "0") not in ("", "0") for name in _TORCH_WATCHES)
     if device is None and not watched and dist.get_debug_level() != dist.DebugLevel.DETAIL:
         group = DirectGroup(bridge, torchs.get_group_store())

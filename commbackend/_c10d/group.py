@@ -76,7 +76,7 @@ class DirectGroup(dist.ProcessGroup):
 def _direct(name: str) -> Callable[..., dist.Work]:
     may_count = name == "allreduce"
 
-    def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> dist.Work:
+    def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> Any:
         if not (count_dispatch_modes() or is_profiling()) and (method := self._methods[name]):
             try:
                 work = method(*arguments, **keywords) if keywords else method(*arguments)
@@ -94,7 +94,7 @@ def _direct(name: str) -> Callable[..., dist.Work]:
                 # the C++ half of the handle until the backward pass, and that alone never ends.
                 if may_count and arguments and (count := arguments[0][0]).numel() == 1:
                     self._recent_counts.append(count._base is None and work)
-                return work  # type: ignore[no-any-return]
+                return work
         last_made.work = None
         work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
         ours = vars(last_made).pop("work", None)

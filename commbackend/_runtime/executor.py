@@ -46,9 +46,7 @@ class Executor:
         self.checks = _Memo[str, Checks](lambda name: Checks(group, name, engines, backend_name))
         self.schedulers = _Memo[Primitives, Scheduler](self._make_scheduler)
         if native:
-            self.native_work = functools.partial(
-                NativeWork, health, self.schedulers[engines["cpu"]]
-            )
+            self.native_work = NativeWork.of_group(health, self.schedulers[engines["cpu"]])
 
     def start(self, call: Call) -> Handle:
         job = functools.partial(self.execute, call)

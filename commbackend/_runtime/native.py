@@ -60,8 +60,16 @@ def native_path_of(engine: Primitives) -> NativePath | None:
 class NativeWork(Handle):
     _follower: Handle | None = None  # what waits for it on behalf of callbacks
 
-    def __init__(self, health: Health, scheduler: Scheduler, pending: Pending) -> None:
-        self._health, self._scheduler, self._pending = health, scheduler, pending
+    _health: Health
+    _scheduler: Scheduler
+
+    def __init__(self, pending: Pending) -> None:
+        self._pending = pending
+
+    @classmethod
+    def of_group(cls, health: Health, scheduler: Scheduler) -> type["NativeWork"]:
+        """A class for each group, since a handle with one field is the cheapest to make."""
+        return type(cls.__name__, (cls,), {"_health": health, "_scheduler": scheduler})
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base.arithmetic import ReduceOp, flushes_denormals
-from .._base.dense import ABOVE_OFFSETS, flat_views
+from .._base.dense import ABOVE_OFFSETS, flat_views, is_lazy
 from .._base.torch_internals import count_dispatch_modes, guard_for, is_jit_tracing
 from .._ops.call import Call, Op
 from .executor import Executor
@@ -101,7 +101,7 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _is_plain(tensors: Sequence[Tensor]) -> bool:
-    dense = all(type(t) is Tensor and not t.is_xla and t.is_contiguous() for t in tensors)
+    dense = all(type(t) is Tensor and not is_lazy(t) and t.is_contiguous() for t in tensors)
     return (
         dense
         and all(
