@@ -49,12 +49,12 @@ test-mpi: $(PACKAGE)
 
 test-xla test-ipex: test-%:
 	tests/environments/$*.sh $(ENVIRONMENTS)/$*
-	$(ENVIRONMENTS)/$*/bin/pytest -m $* tests/backends/$* $(ARGS)
-	$(ENVIRONMENTS)/$*/bin/pytest $(CORE_TESTS) $(ARGS)
+	$(ENVIRONMENTS)/$*/bin/python -m pytest -m $* tests/backends/$* $(ARGS)
+	$(ENVIRONMENTS)/$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
 
 test-torch:
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
-	$(ENVIRONMENTS)/torch-$(TORCH)/bin/pytest $(ARGS)
+	$(ENVIRONMENTS)/torch-$(TORCH)/bin/python -m pytest $(ARGS)
 
 test-core:
 	$(MAKE) test-torch ARGS='$(CORE_TESTS) tests/c10d/test_like_gloo.py $(ARGS)'
