@@ -87,9 +87,12 @@ def meaningful_ops(dtype: torch.dtype) -> tuple[ReduceOp, ...]:
     return _ARITHMETIC + _ORDERING if dtype.is_floating_point and not packed else ()
 
 
+_LEAST_NORMAL = sys.float_info.min
+
+
 def flushes_denormals() -> bool:
     """Whether this thread does, as after `torch.set_flush_denormal(True)`."""
-    return sys.float_info.min / 2 == 0
+    return not _LEAST_NORMAL * 0.5
 
 
 @contextlib.contextmanager

@@ -262,7 +262,10 @@ class Bridge:
         state, tensor = self._state, tensors[0] if len(tensors) == 1 else _only(tensors)
         is_internal = "p2p" in state.off and in_object_collective()
         if self._batch is None and peer != self.backend.rank and not is_internal:
-            return BridgeWork(getattr(state.gate, op)(tensor, tag, None, peer, True), self.backend)
+            work = getattr(state.gate, op)(tensor, tag, None, peer, True)
+            if op == "send" and state.is_native and work.is_completed() and work.wait():
+                return DONE  # making one of torch's handles costs more than a small send
+            return BridgeWork(work, self.backend)
         arguments = tensor, tag, None, peer
         if is_internal:
             call = state.check(op, *arguments, True)

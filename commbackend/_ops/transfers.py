@@ -73,12 +73,26 @@ class PointToPoint(Call):
 
 def read_entry(check: Checks, entry: Any) -> tuple[str, Any, Any, Any, Any]:
     """The op and the arguments that a P2POp, ours or torch's, stands for."""
-    if not all(hasattr(entry, field) for field in ("op", "tensor", "peer", "tag")):
-        raise TypeError(check.problem(f"each entry must be a P2POp, not {type(entry).__name__}"))
+    try:
+        op, tensor, tag, peer = entry.op.__name__, entry.tensor, entry.tag, entry.peer
+    except AttributeError:
+        text = f"each entry must be a P2POp, not {type(entry).__name__}"
+        raise TypeError(check.problem(text)) from None
     # torch's P2POp fills in both forms of the peer.
-    group_peer = entry.group_peer if entry.peer is None or isinstance(entry, P2POp) else None
-    op = SEND if entry.op.__name__ == "isend" else RECV
-    return op.name, entry.tensor, entry.tag, entry.peer, group_peer
+    group_peer = entry.group_peer if peer is None or isinstance(entry, P2POp) else None
+    return "send" if op == "isend" else "recv", tensor, tag, peer, group_peer
+
+
+def is_plain_entry(check: Checks, entry: Sequence[Any]) -> bool:
+    """Whether it is sure to pass its checks, and is between two ranks' CPU tensors."""
+    _, tensor, tag, peer, group_peer = entry
+    group = check.group
+    if not (check.tensor(tensor, "tensor").is_cpu and tensor.is_contiguous()):
+        return False
+    if type(tag) is not int or tag:
+        check.tag(tag)
+    named = type(peer) is int and group_peer is None
+    return named and peer in group.ranks and peer != group.ranks[group.rank]
 
 
 def pair_with_self(

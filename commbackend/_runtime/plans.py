@@ -31,6 +31,7 @@ class _Plan:
         self.scheduler, self.bytes = executor.schedulers[engine], [t.nbytes for t in tensors]
         self.is_inference = torch.is_inference_mode_enabled()
         self._executor, self._reduces = executor, call.reduce_op is not None
+        self._health = executor.health
         self._primitive = getattr(engine, call.op.primitive)
         self._rest = [value for value in (call.reduce_op, call.root) if value is not None]
         self._flatten = _data if all(t.stride() == (1,) for t in tensors) else _flat
@@ -38,19 +39,21 @@ class _Plan:
 
     def run(self, tensors: Sequence[Tensor], check: Callable[..., Call], arguments: Any) -> None:
         """`Executor.execute`, without a `Call`."""
-        health = self._executor.health
+        health = self._health
         if health.failure or (self._reduces and flushes_denormals()):
             return self._executor.execute(check(arguments))
         health.collectives += 1
         try:
-            try:
-                if self._announce:
-                    self.scheduler.in_call = True
-                    self._announce(self._essence)
+            if self._announce:
+                self.scheduler.in_call = True
+                self._announce(self._essence)
+            if len(tensors) == 1:
+                self._primitive(self._flatten(tensors[0]), *self._rest)
+            else:
                 self._primitive(*map(self._flatten, tensors), *self._rest)
-            finally:
-                self.scheduler.in_call = False
+            self.scheduler.in_call = False
         except BaseException as error:
+            self.scheduler.in_call = False
             health.raise_for(check(arguments), error)
 
 
