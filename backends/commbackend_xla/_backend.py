@@ -89,7 +89,7 @@ class XLABackend(Backend):
         self._lazy = self.options.get("lazy", not _launch.on_cpu())
         self._run_now = not self._lazy
         groups = _launch.replica_groups(self)
-        pin_layout = self.options.get("pin_layout", self._lazy and _launch.program_pins_layouts())
+        pin_layout = self.options.get("pin_layout", False)
         own = {"lazy": self._lazy, "pin_layout": pin_layout, "replica_groups": groups}
         for theirs in self.share(own):
             if differing := [f"{name}=..." for name in own if theirs[name] != own[name]]:

@@ -54,11 +54,6 @@ def device() -> torch.device:
     return own
 
 
-def program_pins_layouts() -> bool:
-    """torch-xla's own functions do by default, but not its backend for torch.distributed."""
-    return not (dist.is_initialized() and "xla" in dist.get_backend())
-
-
 def replica_groups(group: Backend) -> Partition:
     members, given = _find_replicas(group), group.options.get("replica_groups")
     parents = group.parent and group.parent.options.get("replica_groups")

@@ -22,12 +22,12 @@ def assert_conforms(spec, world_size, **options):
     assert {result.status for result in report.results} == {"passed"}, str(report)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_shm(world_size):
     assert_conforms("shm", world_size, dtypes=None if world_size == 3 else SOME_DTYPES)
 
 
-@pytest.mark.parametrize("world_size", [1, 2, 3, 4])
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_gloo(world_size):
     if world_size == 2:
         assert_conforms("gloo", world_size, max_bytes="1MiB")

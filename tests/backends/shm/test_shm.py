@@ -184,6 +184,9 @@ def test_memory_descriptors_and_threads_stay_flat(ranks, calls, groups):
         return resources()
 
     def rank(world):
+        for late in range(2):  # the worker threads start with the first call that has to wait
+            time.sleep(0.1 * (world.rank == late))
+            world.all_reduce(torch.zeros(10_000), async_op=True).get_future().wait()
         return work(world, 1000, 5), work(world, calls, groups)
 
     for before, after in ranks(rank, 2, "shm", timeout=280):

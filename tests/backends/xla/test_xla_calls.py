@@ -222,7 +222,7 @@ def a_step_is_one_graph_with_fused_collectives(world):
     text = graph(part, *grads)
     counts = [text.count(f" {op}(") for op in ("all-reduce", "all-gather", "reduce-scatter")]
     step()
-    same((counts, ranks), ([2, 0, 1], [0, 1, 2, 3]))  # a pinned gather is an all-reduce
+    same((counts, ranks), ([1, 1, 1], [0, 1, 2, 3]))
     same((grads[2].tolist(), part.tolist()), ([5] * 4, [20] * 2))
 
 
@@ -230,8 +230,8 @@ def a_step_is_one_graph_with_fused_collectives(world):
 def one_graph_with_torch_xlas_own_collectives(world):
     import torch_xla.core.xla_model as xm
 
-    unpinned = world.new_group(backend="xla(lazy=true, pin_layout=false)")
-    for group, pin_layout in ((world, True), (unpinned, False)):
+    pinned = world.new_group(backend="xla(lazy=true, pin_layout=true)")
+    for group, pin_layout in ((pinned, True), (world, False)):
         weight = torch.nn.Parameter(on(world, [10.0, 20.0]))
         loss = (weight * on(world, [world.rank + 1.0])).sum()
         loss.backward()
@@ -327,11 +327,11 @@ def fsdp_step(world):
 
 
 def test_one_graph_with_torch_xlas_fsdp():
-    results = on_replicas(fsdp_step, SIZE, "xla(lazy=true, pin_layout=false)")
+    results = on_replicas(fsdp_step, SIZE, "xla(lazy=true)")
     assert results == [[[1280], [2.5] * 128]] * SIZE
 
 
-def test_by_default_layouts_are_pinned_as_that_fsdp_pins_them():
+def test_layouts_can_be_pinned_as_that_fsdp_pins_them():
     """Its pinned gather differs by rank, which the CPU cannot run, so the graph is only read."""
 
     def trace(world):
@@ -339,13 +339,13 @@ def test_by_default_layouts_are_pinned_as_that_fsdp_pins_them():
         sums = [line for line in lines if " all-reduce(" in line or " reduce-scatter(" in line]
         return len(sums) > 2, all("constrain_layout=true" in line for line in sums)
 
-    assert on_replicas(trace, 2, "xla(lazy=true)") == [(True, True)] * 2
+    assert on_replicas(trace, 2, "xla(lazy=true, pin_layout=true)") == [(True, True)] * 2
 
 
 def partitions_agree(world):
     splits = {
         "xla(lazy=true)": [[0, 3], [1, 4], [2, 5]],
-        "xla(lazy=true, pin_layout=false)": [[4, 2, 0], [5, 3, 1]],
+        "xla(lazy=true, pin_layout=true)": [[4, 2, 0], [5, 3, 1]],
         "xla(lazy=true, replica_groups=0+5/1+3/2+4)": [[0, 5], [1, 3], [2, 4]],
         "xla(lazy=true, replica_groups=0+5/1+2+3+4)": [[0, 5], [1, 2, 3, 4]],
     }
