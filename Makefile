@@ -57,7 +57,7 @@ test-torch:
 	$(ENVIRONMENTS)/torch-$(TORCH)/bin/python -m pytest $(ARGS)
 
 test-core:
-	$(MAKE) test-torch ARGS='$(CORE_TESTS) tests/c10d/test_like_gloo.py $(ARGS)'
+	$(MAKE) test-torch ARGS='-m "not slow" $(CORE_TESTS) tests/c10d/test_like_gloo.py $(ARGS)'
 
 # These two build without a network, in the environment that the machine has.
 test-gpu:

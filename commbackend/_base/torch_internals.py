@@ -17,8 +17,8 @@ NEWEST_TESTED = "2.16"
 _RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 #: Whether a c10d backend can be written in Python.
 HAS_PYTHON_BACKENDS = _RELEASE >= (2, 14)
-#: Whether torch's wrapper around such a backend's handle passes on more than `wait` and its future.
-HOLDS_WHOLE_WORK = _RELEASE >= (2, 16)
+#: Whether torch also reaches such a backend's allocator, and more of a handle than `wait`.
+HAS_WHOLE_BACKENDS = _RELEASE >= (2, 16)
 
 
 class _Missing:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base.torch_internals import C10dBackend
+from .._base.torch_internals import HAS_WHOLE_BACKENDS, C10dBackend
 from .._group.state import state_of
 from .._setup.subgroups import without_ranks
 from .bridge import NAME, Bridge, define_methods
@@ -59,7 +59,7 @@ class TorchBackend(C10dBackend):  # type: ignore[misc]
         self.bridge.set_timeout(timeout)
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        return self._device_type == "cpu"
+        return self._device_type == "cpu" and HAS_WHOLE_BACKENDS
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """For DDP's buckets and FSDP2's buffers: memory that the peers can read where it lies."""

@@ -42,7 +42,8 @@ def create(request: Any, pg_options: Any) -> Any:
         # DDP then asks the backend for its buckets. With a GPU, that would also reach NCCL's.
         os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     watched = any(os.environ.get(name, "0") not in ("", "0") for name in _TORCH_WATCHES)
-    if device is None and not watched and dist.get_debug_level() != dist.DebugLevel.DETAIL:
+    watched |= dist.get_debug_level() == dist.DebugLevel.DETAIL
+    if device is None and not (watched and internals.HAS_WHOLE_BACKENDS):
         group = DirectGroup(bridge, torchs.get_group_store())
         group.bound_device_id = torchs.bound_device_id
         return group

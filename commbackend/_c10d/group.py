@@ -98,7 +98,7 @@ def _direct(name: str) -> Callable[..., dist.Work]:
         last_made.work = None
         work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
         ours = vars(last_made).pop("work", None)
-        return ours if ours and not internals.HOLDS_WHOLE_WORK else work
+        return ours if ours and not internals.HAS_WHOLE_BACKENDS else work
 
     return internals.as_override(call, name)
 

@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import commbackend as cb
 from commbackend._base import torch_internals
+from commbackend._base.torch_internals import HAS_WHOLE_BACKENDS
 
 W = 2
 scenario = Scenarios()
@@ -203,7 +204,7 @@ def test_shrink_group(processes):
     assert values(processes(rank, 3))[::2] == [(4, 4, 4, r, 2, False) for r in range(2)]
 
 
-@modern
+@pytest.mark.skipif(not HAS_WHOLE_BACKENDS, reason="it needs torch 2.16")
 def test_torchs_debug_mode_compares_our_calls(processes):
     def rank():
         dist.set_debug_level(dist.DebugLevel.DETAIL)

@@ -11,11 +11,15 @@ import torch.distributed as dist
 from programs import NEED_A_BACKEND, PROGRAMS, W
 from torch.utils._pytree import tree_map_only
 
-from commbackend._base.torch_internals import HAS_PYTHON_BACKENDS, HOLDS_WHOLE_WORK
+from commbackend._base.torch_internals import HAS_PYTHON_BACKENDS, HAS_WHOLE_BACKENDS
 
 # Alone, torch's group is ours. Beside another backend, every call goes through the dispatcher.
-OURS = ["commbackend", *["cpu:commbackend,cuda:gloo"] * HOLDS_WHOLE_WORK]
+OURS = ["commbackend", *["cpu:commbackend,cuda:gloo"] * HAS_WHOLE_BACKENDS]
 NAMES = [name for name in PROGRAMS if HAS_PYTHON_BACKENDS or name not in NEED_A_BACKEND]
+if not HAS_WHOLE_BACKENDS:  # Gloo cannot run these there
+    NAMES = [name for name in NAMES if name not in ("raw_operators", "split_groups")]
+
+pytestmark = pytest.mark.upstream
 
 
 def run_all(backends, names):
