@@ -15,6 +15,7 @@ from .._base.torch_internals import uncompiled
 from .._base.values import parse_duration
 from .._group.backend import Backend
 from .._group.state import state_of
+from .._runtime.native import NativeWork
 from .._runtime.work import Deferred, Handle, all_of, finished
 from . import gloo_forms
 from .never_off import in_object_collective
@@ -263,7 +264,8 @@ class Bridge:
         is_internal = "p2p" in state.off and in_object_collective()
         if self._batch is None and peer != self.backend.rank and not is_internal:
             work = getattr(state.gate, op)(tensor, tag, None, peer, True)
-            if op == "send" and state.is_native and work.is_completed() and work.wait():
+            if op == "send" and isinstance(work, NativeWork) and work.is_completed():
+                work.wait()
                 return DONE  # making one of torch's handles costs more than a small send
             return BridgeWork(work, self.backend)
         arguments = tensor, tag, None, peer
