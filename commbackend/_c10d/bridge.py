@@ -137,9 +137,7 @@ class Bridge:
         self, outputs: Tensors, inputs: Tensors, opts: Any
     ) -> dist.Work:
         if len(outputs) == len(inputs) == 1:
-            return self._wrap(
-                self._gate(opts).all_gather_single(outputs[0], inputs[0], opts.asyncOp)
-            )
+            return self.all_gather_single(outputs[0], inputs[0], opts)
         return self._wrap(self._gate(opts).all_gather_coalesced(outputs, inputs, opts.asyncOp))
 
     def allgather_coalesced(
@@ -269,11 +267,10 @@ class Bridge:
                 return DONE  # making one of torch's handles costs more than a small send
             return BridgeWork(work, self.backend)
         arguments = tensor, tag, None, peer
+        call = state.check(op, *arguments, True)
         if is_internal:
-            call = state.check(op, *arguments, True)
             call.internal = True
             return self._wrap(state.transfer(call, True))
-        call = state.check(op, *arguments, True)
         self._collected.append(((op, *arguments), work := _Collected(call, self._start_collected)))
         sends = sum(entry[0] == "send" for entry, _ in self._collected)
         if self._batch is None and 2 * sends == len(self._collected):  # each has its other half
