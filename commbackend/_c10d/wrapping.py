@@ -97,8 +97,7 @@ class WrappedGroup(dist.ProcessGroup):
 
     def _skip(self, call: Call) -> dist.Work:
         with call.watch or contextlib.nullcontext():
-            if call.family != "p2p":
-                call.run()
+            call.run()
         work = BridgeWork(finished(call.name, call.result), self.companion)
         if call.name == "all_reduce" and call.tensors[0].numel() == 1:
             self._recent_counts.append(work)
@@ -148,7 +147,7 @@ def _passing(method: str, spelling: str) -> Callable[..., Any]:
 
 for _method, _aliases in METHODS.items():
     # Only the newest name that this torch has: it maps the older ones to that.
-    for _spelling in [name for name in (_method, *_aliases) if hasattr(dist.ProcessGroup, name)][
-        :1
-    ]:
-        setattr(WrappedGroup, _spelling, _passing(_method, _spelling))
+    for _spelling in (_method, *_aliases):
+        if hasattr(dist.ProcessGroup, _spelling):
+            setattr(WrappedGroup, _spelling, _passing(_method, _spelling))
+            break

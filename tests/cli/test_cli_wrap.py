@@ -42,8 +42,8 @@ dist.destroy_process_group()
 """
 
 
-def run(tmp_path, launcher, *arguments):
-    (script := tmp_path / "train.py").write_text(SCRIPT)
+def run(tmp_path, launcher, *arguments, text=SCRIPT):
+    (script := tmp_path / "train.py").write_text(text)
     command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", script, *arguments]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
@@ -63,6 +63,22 @@ def test_a_job_on_gloo_gains_the_switches_the_trace_and_the_checks(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = " ".join(event["name"] for event in events)
     assert all(name in names for name in ("all_reduce", "reduce_scatter", "send", "recv"))
+
+
+@pytest.mark.slow
+def test_a_receive_that_is_off_leaves_zeros(tmp_path):
+    text = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+x = torch.ones(2)
+dist.send(x, 0) if dist.get_rank() else dist.recv(x, 1)
+dist.all_gather_object(both := [None, None], x.tolist())
+if dist.get_rank() == 0:
+    print(both)
+dist.destroy_process_group()
+"""
+    both, _ = run(tmp_path, ["commbackend", "run", "--wrap", "--off", "p2p"], text=text)
+    assert both == [[0, 0], [1, 1]]
 
 
 @pytest.mark.slow
