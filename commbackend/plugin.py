@@ -5,6 +5,7 @@ from ._base.arithmetic import reduce_locally
 from ._base.values import one_of, parse_bool, parse_count, parse_duration, parse_size
 from ._ops.matching import Envelope, Matcher
 from ._ops.transport import COLLECTIVE_TAG, Message, Rendezvous, Shortcuts, Transfer
+from ._setup.wrapper import Wrapper
 
 __all__ = [
     "COLLECTIVE_TAG",
@@ -15,6 +16,7 @@ __all__ = [
     "Rendezvous",
     "Shortcuts",
     "Transfer",
+    "Wrapper",
     "one_of",
     "parse_bool",
     "parse_count",

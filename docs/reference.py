@@ -8,6 +8,8 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from commbackend import Backend
+
 MODULES = ("", ".functional", ".nested", ".recorder", ".testing", ".plugin")
 
 
@@ -38,6 +40,8 @@ def entry(name: str, member: Any) -> Iterator[str]:
 def members(cls: type) -> Iterator[str]:
     ours = [base for base in reversed(cls.__mro__) if base.__module__.startswith("commbackend")]
     found = {name: value for base in ours for name, value in vars(base).items()}
+    if issubclass(cls.__base__, Backend):  # what it inherits or overrides is listed there
+        ours, found = [cls], {name: found[name] for name in found if not hasattr(Backend, name)}
     for base in ours:
         for node in definition(base).body:
             if isinstance(node, ast.AnnAssign | ast.Assign) and ast.unparse(node)[0] != "_":

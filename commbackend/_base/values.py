@@ -10,7 +10,7 @@ from .errors import unknown_name
 
 Timeout = timedelta | float | str
 
-_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-zµ]*)")
+_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-zµμ]*)")
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -19,6 +19,8 @@ _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
 _SECONDS = {
     unit: seconds
     for units, seconds in (
+        (("ns", "nsec", "nanosecond", "nanoseconds"), Fraction(1, 10**9)),
+        (("us", "µs", "μs", "usec", "microsecond", "microseconds"), Fraction(1, 10**6)),
         (("ms", "msec", "millisecond", "milliseconds"), Fraction(1, 1000)),
         (("", "s", "sec", "secs", "second", "seconds"), Fraction(1)),
         (("m", "min", "mins", "minute", "minutes"), Fraction(60)),

@@ -14,6 +14,7 @@ from .._base.agreement import require_same_call
 from .._base.arithmetic import AnyReduceOp, ReduceOp, dtype_name
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
+from .._ops.primitives import Primitives
 from .._ops.transfers import P2POp, read_entry
 from .._runtime.work import Work
 from .barrier import barrier_within
@@ -276,7 +277,21 @@ class Backend(ObjectCollectives):
 
     def new_inner(self, backend: str, group_ranks: Sequence[int], role: str) -> "Backend":
         """For `do_connect`: a backend on some members, for this one to build on and close."""
-        return factory.new_inner(self, backend, group_ranks, role)
+        inner = factory.new_inner(self, backend, group_ranks, role)
+        if inner.size == self.size:  # or the members would not all answer alike
+            self._commbackend.built_on.append(inner)
+        return inner
+
+    def can_move(self, dtype: torch.dtype) -> bool:
+        """Whether it carries this dtype. If not, it is given the same memory as uint8.
+
+        By default, this and `can_reduce` ask its inner backends that have all the members.
+        """
+        return all(inner.can_move(dtype) for inner in self._commbackend.built_on)
+
+    def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
+        """Whether its reductions give the documented result. If not, they are not asked."""
+        return all(inner.can_reduce(dtype, op) for inner in self._commbackend.built_on)
 
 
 class Factory:
@@ -296,6 +311,7 @@ OPERATIONS = tuple(
     for name, member in vars(cls).items()
     if inspect.isfunction(member)
     and name not in ("coalescing_manager", "shrink", "symmetric_empty", "new_group", "new_inner")
+    and not hasattr(Primitives, name)
 )
 for _name in OPERATIONS:
     uncompiled(getattr(Backend, _name))

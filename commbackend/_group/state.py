@@ -44,6 +44,8 @@ class GroupState(Dispatcher):
         self.monitored_barriers = 0
         #: The backend for each device type, if the group only routes calls to them.
         self.routes: Mapping[str, Primitives] = {}
+        #: Its inner backends that have all its members.
+        self.built_on: list[Primitives] = []
         store = PrefixStore("setup", group.store)
         self.bootstrap = StoreBootstrap(
             store, group.rank, origin.ranks, origin.name, group.timeout, origin.lookout

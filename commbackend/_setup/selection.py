@@ -173,7 +173,11 @@ class _Selection:
         own = {key: value for key, value in options.items() if key not in COMMON_OPTIONS}
         own |= origin.device_options if cls.async_mode == "stream" else {}
         prefix = f"{choice.device if len(self._choices) > 1 else ''}:{choice.name}"
-        return self._construct(cls, prefix, own, origin, choice.name)
+        backend = self._construct(cls, prefix, own, origin, choice.name)
+        if choice.device not in (None, *backend.device_types):  # a wrapper knows only now
+            backend.destroy_process_group()
+            raise ConfigError(f"{choice.name} needs an inner backend for {choice.device} tensors")
+        return backend
 
     def _construct(
         self, cls: type[Backend], prefix: str, options: Mapping[str, Any], origin: Origin, name: str

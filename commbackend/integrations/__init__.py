@@ -1,0 +1,1 @@
+"""Plugins for frameworks that need more than a backend's name."""
