@@ -109,14 +109,17 @@ class NativePath:
     """Takes a call's raw arguments before the framework does, and looks the same to the peers."""
 
     def __init__(self, group: Group, /) -> None: ...
-    def attach(self, blocks: dict[Any, Any], handle: Callable[[Pending], Any], /) -> None:
-        """`blocks` holds the process's open coalescing blocks, and `handle` makes a Work."""
+    def attach(self, blocks: dict[Any, Any], handle: type, /) -> None:
+        """`blocks` holds the process's open coalescing blocks.
+
+        An async call returns a `handle` whose `_pending` is set, and whose `__init__` has not run.
+        """
     def entry(
         self, op: str, general: Callable[..., Any], off: bool = False
     ) -> Callable[..., Any] | None:
         """The function for `op`, if there is one. With `off`, the switched-off one.
 
-        It takes unchecked, positional arguments, and returns None, or `handle(pending)` if
+        It takes unchecked, positional arguments, and returns None, or a handle if
         `async_op` is true. It returns `general(*arguments)` for any that it does not take, when
         the group has failed, under a torch dispatch mode or torch.jit.trace, and while a block is
         open (but see `open_block`). `src` and `dst` are global ranks, `group_src` and `group_dst`
@@ -142,6 +145,17 @@ class NativePath:
             recv(tensor, tag, src, group_src, async_op): blocking, it returns the global sender
             recv_at_most: as recv, but it also takes fewer bytes or another dtype
             all_gather_bytes(frame) -> list[bytes]: an all_gather_single of uint8, never off
+        """
+    @staticmethod
+    def c10d_method(
+        name: str, general: Callable[..., Any], bridge: Any, handle: type, done: Any, /
+    ) -> Callable[..., Any] | None:
+        """The process group's method of that name, if there is one for this torch.
+
+        It runs the entry that `bridge.state.gate` holds, and returns `done` or a `handle`, which is
+        a subclass of torch's Work. It shows an async all-reduce of one number to
+        `bridge.keep_count`. It passes on to `general` what that entry does not take, any call with
+        a timeout or under the profiler, and an async one while `bridge.batch` is not None.
         """
     def drain(self) -> None:
         """Finishes the async collectives. It does not raise their failure."""

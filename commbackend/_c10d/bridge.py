@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -15,7 +16,6 @@ from .._base.torch_internals import uncompiled
 from .._base.values import parse_duration
 from .._group.backend import Backend
 from .._group.state import state_of
-from .._runtime.native import NativeWork
 from .._runtime.work import Deferred, Handle, all_of, finished
 from . import gloo_forms
 from .never_off import in_object_collective
@@ -66,11 +66,13 @@ class Entries:
 
 class Bridge:
     def __init__(self, backend: Backend) -> None:
-        self.backend, self._state = backend, state_of(backend)
+        self.backend, self.state = backend, state_of(backend)
         #: On torch's default group: the inits that the program has called, and not undone yet.
         self.holders: set[str] | None = None
         self.on_shutdown: Callable[[], None] = lambda: None
-        self._batch: list[Handle] | None = None
+        #: The calls since torch's coalescing manager was entered, while it is open.
+        self.batch: list[Handle] | None = None
+        self._recent_counts: deque[object] = deque(maxlen=256)
         self._collected: list[tuple[tuple[Any, ...], Deferred]] = []
 
     # Reductions.
@@ -149,8 +151,8 @@ class Bridge:
             raise ValueError(f"all_gather_coalesced needs {text}")
         pairs = [(outputs, input) for input, *outputs in zip(inputs, *output_lists, strict=True)]
         for pair in pairs:  # none may start unless all can
-            self._state.check("all_gather", *pair, False)
-        works = [self._state.gate.all_gather(*pair, opts.asyncOp) for pair in pairs]
+            self.state.check("all_gather", *pair, False)
+        works = [self.state.gate.all_gather(*pair, opts.asyncOp) for pair in pairs]
         whole = all_of("all_gather_coalesced", [*filter(None, works)])
         whole.result = [output for outputs in output_lists for output in outputs]
         return self._wrap(whole)
@@ -188,7 +190,7 @@ class Bridge:
         )
 
     def barrier(self, opts: Any) -> dist.Work:
-        state = self._state
+        state = self.state
         try:
             if state.routes and opts.device_ids:  # as NCCL's, it then waits for the stream too
                 call = state.check("barrier", opts.asyncOp)
@@ -216,34 +218,41 @@ class Bridge:
     # as they come. Its sends and receives start together, since NCCL's could deadlock one by one.
 
     def start_coalescing(self) -> None:
-        self._batch = []
+        self.batch = []
 
     def end_coalescing(self) -> dist.Work:
-        works, self._batch = self._batch or [], None
+        works, self.batch = self.batch or [], None
         self._start_collected()
         return self._wrap(all_of("the coalescing block", works))
+
+    def keep_count(self, count: Tensor, work: dist.Work) -> None:
+        """Under `join`, DDP counts the ranks with an all-reduce of one number.
+
+        It keeps only the C++ half of the handle until the backward pass, and that alone never ends.
+        """
+        self._recent_counts.append(count._base is None and work)
 
     # Lifetime.
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self._state.executor.set_timeout(parse_duration(timeout))
+        self.state.executor.set_timeout(parse_duration(timeout))
 
     def shutdown(self) -> None:
         self.on_shutdown()
         if self.holders is None:
             self.backend.destroy_process_group()
         elif len(self.holders) < 2:
-            self._state.destroy()
+            self.state.destroy()
 
     def _gate(self, opts: Any) -> Any:
         """The group's gate, unless the call needs what that cannot be told."""
-        state = self._state
+        state = self.state
         if (state.off and in_object_collective()) or opts.timeout > _NO_TIME:
             return Entries(functools.partial(self._call_specially, opts.timeout))
         return state.gate
 
     def _call_specially(self, timeout: timedelta, op: str, *arguments: Any) -> Any:
-        state = self._state
+        state = self.state
         call = state.check(op, *arguments)
         if state.off and in_object_collective():
             return state.run_internal(call)
@@ -258,14 +267,10 @@ class Bridge:
         return self._wrap(finished(name, [*result]))
 
     def _transfer(self, op: str, tensors: Tensors, tag: int, peer: int | None) -> dist.Work:
-        state, tensor = self._state, tensors[0] if len(tensors) == 1 else _only(tensors)
+        state, tensor = self.state, tensors[0] if len(tensors) == 1 else _only(tensors)
         is_internal = "p2p" in state.off and in_object_collective()
-        if self._batch is None and peer != self.backend.rank and not is_internal:
-            work = getattr(state.gate, op)(tensor, tag, None, peer, True)
-            if op == "send" and isinstance(work, NativeWork) and work.is_completed():
-                work.wait()
-                return DONE  # making one of torch's handles costs more than a small send
-            return BridgeWork(work, self.backend)
+        if self.batch is None and peer != self.backend.rank and not is_internal:
+            return self._wrap(getattr(state.gate, op)(tensor, tag, None, peer, True))
         arguments = tensor, tag, None, peer
         call = state.check(op, *arguments, True)
         if is_internal:
@@ -273,14 +278,14 @@ class Bridge:
             return self._wrap(state.transfer(call, True))
         self._collected.append(((op, *arguments), work := _Collected(call, self._start_collected)))
         sends = sum(entry[0] == "send" for entry, _ in self._collected)
-        if self._batch is None and 2 * sends == len(self._collected):  # each has its other half
+        if self.batch is None and 2 * sends == len(self._collected):  # each has its other half
             self._start_collected()
         return self._wrap(work)
 
     def _start_collected(self) -> None:
         collected, self._collected = self._collected, []
         try:
-            started = self._state.start_batch([entry for entry, _ in collected])
+            started = self.state.start_batch([entry for entry, _ in collected])
         except Exception as error:
             for _, work in collected:
                 work.release(finished(work.name, [], error))
@@ -291,8 +296,8 @@ class Bridge:
     def _wrap(self, work: Any) -> dist.Work:
         if work is None:
             return DONE
-        if self._batch is not None:
-            self._batch.append(work)
+        if self.batch is not None:
+            self.batch.append(work)
         return BridgeWork(work, self.backend)
 
 

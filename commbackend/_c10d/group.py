@@ -4,7 +4,6 @@ The dispatcher costs ten times what a small exchange does. So a call on plain te
 watches goes straight to the bridge, and every other goes torch's own way, to `TorchBackend`.
 """
 
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -23,6 +22,7 @@ from .._base.torch_internals import (
 from .._group.state import state_of
 from .backend import TorchBackend, last_made, split
 from .bridge import METHODS, Bridge
+from .native import add_native_methods
 from .work import DONE
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
@@ -32,12 +32,12 @@ class DirectGroup(dist.ProcessGroup):
     def __init__(self, bridge: Bridge, store: dist.Store) -> None:
         self.bridge, self.backend = bridge, bridge.backend
         super().__init__(store, self.backend.rank, self.backend.size)
-        self._recent_counts: deque[object] = deque(maxlen=256)
         self._methods: dict[str, Any] = {name: getattr(bridge, name) for name in METHODS}
         self._backends = {kind: TorchBackend(bridge, kind) for kind in self.backend.device_types}
         internals.set_default_backend(self, _CUSTOM)
         for kind, backend in self._backends.items():
             internals.register_backend_on(self, torch.device(kind), _CUSTOM, backend)
+        self._native_methods = add_native_methods(self, bridge)
 
     def __repr__(self) -> str:
         return f"<torch process group on {self.backend!r}>"
@@ -65,12 +65,17 @@ class DirectGroup(dist.ProcessGroup):
         return group
 
     def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._methods = dict.fromkeys(METHODS)
+        self._go_torchs_way()
         super().register_pre_hook(*arguments, **keywords)
 
     def register_post_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._methods = dict.fromkeys(METHODS)
+        self._go_torchs_way()
         super().register_post_hook(*arguments, **keywords)
+
+    def _go_torchs_way(self) -> None:
+        self._methods = dict.fromkeys(METHODS)
+        for name in self._native_methods:
+            vars(self).pop(name, None)
 
 
 def _direct(name: str) -> Callable[..., dist.Work]:
@@ -90,10 +95,8 @@ def _direct(name: str) -> Callable[..., dist.Work]:
                     return DONE
                 for tensor in work.outputs if graphs_take_pending_work() else ():
                     internals.register_work(tensor, work)
-                # Under `join`, DDP counts the ranks with an all-reduce of one number. It keeps only
-                # the C++ half of the handle until the backward pass, and that alone never ends.
                 if may_count and arguments and (count := arguments[0][0]).numel() == 1:
-                    self._recent_counts.append(count._base is None and work)
+                    self.bridge.keep_count(count, work)
                 return work
         last_made.work = None
         work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)

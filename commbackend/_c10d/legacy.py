@@ -20,6 +20,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from .._base.errors import UnsupportedError
 from .bridge import NAME, Bridge, define_methods
+from .native import add_native_methods
 
 # Each method's options; how deep in lists each argument before them lies, where its other overloads
 # take it bare; and the options that those overloads take as arguments.
@@ -50,6 +51,7 @@ class LegacyGroup(dist.ProcessGroup):
         super().__init__(self.backend.rank, self.backend.size)
         self._name = self._description = ""
         _wrap_torch()
+        add_native_methods(self, bridge)
 
     def __repr__(self) -> str:
         return f"<torch process group on {self.backend!r}>"

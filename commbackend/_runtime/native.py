@@ -31,11 +31,16 @@ class Pending(Protocol):
 
 
 class NativePath(Protocol):
-    def attach(self, blocks: Sized, handle: Callable[[Pending], Handle], /) -> None:
+    def attach(self, blocks: Sized, handle: type["NativeWork"], /) -> None:
         """While `blocks` holds any but its own, its entries take no call."""
 
     def entry(self, op: str, general: Entry, off: bool, /) -> Entry | None:
         """Takes the op's raw arguments, and passes what it does not take on to `general`."""
+
+    def c10d_method(
+        self, name: str, general: Entry, bridge: Any, handle: type, done: Any, /
+    ) -> Entry | None:
+        """The same for a process group's method, with c10d's arguments."""
 
     def drain(self) -> None:
         """Finishes its async collectives."""

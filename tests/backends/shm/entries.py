@@ -5,12 +5,17 @@ from commbackend_shm import _core
 DECLINED = "declined"
 
 
+class Handle:
+    def __getattr__(self, name):
+        return getattr(self._pending, name)
+
+
 class Entries:
     """Each op is an attribute, which gives DECLINED for what the core passes on."""
 
     def __init__(self, group, off=False):
         self.path, self.blocks, self._off = _core.NativePath(group._native), {}, off
-        self.path.attach(self.blocks, lambda pending: pending)
+        self.path.attach(self.blocks, Handle)
 
     def __getattr__(self, op):
         return self.path.entry(op, lambda *arguments: DECLINED, self._off)

@@ -2,53 +2,11 @@
 
 #include <nanobind/stl/string_view.h>
 
-#include <array>
-
-#include "python/pending.h"
+#include "python/c10d.h"
 
 namespace shm {
-namespace {
 
 constexpr const char* kBlockName = "the coalescing block";
-
-struct QueuedCall {
-  const CollectiveOp* op;
-  std::array<nb::object, 4> arguments;  // less `async_op`, and with tuples for lists
-};
-
-struct NativePath {
-  explicit NativePath(nb::handle owner)
-      : owner(nb::borrow(owner)), group(nb::cast<PyGroup&>(owner)) {}
-
-  bool has_open_blocks() const { return PyDict_GET_SIZE(blocks.ptr()) != 0; }
-  bool queues_this_thread() const {
-    return PyDict_GET_SIZE(blocks.ptr()) == 1 && block_thread == std::this_thread::get_id();
-  }
-  nb::object work_of(Pending pending) const {
-    const nb::object object = nb::cast(std::move(pending));
-    return checked(PyObject_CallOneArg(handle.ptr(), object.ptr()));
-  }
-
-  // Runs `action(communicator, hooks)` unless there is no group left, and swallows its failure.
-  template <class Action>
-  void quietly(Action action) const try {
-    if (group.core()) group.with_core(action);
-  } catch (const Failure&) {
-  }
-
-  std::vector<QueuedCall> stop_queuing() {
-    block_thread = {};
-    return std::exchange(queued, {});
-  }
-  Pending run_block(bool async_op);
-
-  const nb::object owner;
-  const PyGroup& group;
-  nb::dict blocks;
-  nb::object handle = nb::none();
-  std::thread::id block_thread;
-  std::vector<QueuedCall> queued;
-};
 
 // The tensors are read again: since their calls, they may have been given other memory.
 Pending NativePath::run_block(bool async_op) {
@@ -79,20 +37,13 @@ Pending NativePath::run_block(bool async_op) {
   return Pending(owner, kBlockName, std::move(operands));
 }
 
-// The `self` of an entry's function. Each form returns a null object to pass the call on.
-struct Entry {
-  nb::object collective(Arguments arguments, bool async_op) const;
-  nb::object transfer(Arguments arguments, bool async_op) const;
-  nb::object all_gather_bytes(Arguments arguments, bool) const;
-  bool enqueue(Arguments arguments) const;
-
-  nb::object path_object, general;
-  NativePath* path;
-  bool off;
-  const CollectiveOp* op = nullptr;
-  bool is_send = false, at_most = false;
-  int arity = 0;
-};
+nb::object Entry::run(Arguments arguments, bool async_op) const try {
+  if (is_traced() || !path->group.healthy_core()) return {};
+  const PyGroup::Use use(path->group);
+  return (this->*form)(arguments, async_op);
+} catch (const Failure&) {
+  return {};  // the general path meets it too, and knows how to raise it
+}
 
 nb::object Entry::collective(Arguments arguments, bool async_op) const {
   if (path->has_open_blocks()) [[unlikely]] {
@@ -103,7 +54,7 @@ nb::object Entry::collective(Arguments arguments, bool async_op) const {
   auto job = std::make_shared<Job>();
   Operands operands;
   if (off || !op->read({path->group.core()->group, job->call, operands}, arguments)) return {};
-  return path->work_of(Pending::submit(path->owner, op->name, std::move(operands), std::move(job)));
+  return Pending::submit(path->owner, op->name, std::move(operands), std::move(job)).into_object();
 }
 
 bool Entry::enqueue(Arguments arguments) const {
@@ -136,7 +87,7 @@ nb::object Entry::transfer(Arguments arguments, bool async_op) const {
     engine.wait(*transfer, hooks);
     message.peer = transfer->peer;
   });
-  if (async_op) return path->work_of(Pending::start(path->owner, message, arguments[0]));
+  if (async_op) return Pending::start(path->owner, message, arguments[0]).into_object();
   if (is_send) return nb::none();
   if (off) std::fill_n(message.data.data, message.data.size, byte{});
   return nb::int_(config.global_ranks[message.peer == kAnySource ? config.rank : message.peer]);
@@ -164,19 +115,25 @@ nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
   return frames;
 }
 
-template <auto form, bool has_async_op = true>
+nb::object make_handle(nb::handle type, nb::handle pending) {
+  static PyObject *const no_arguments = PyTuple_New(0), *const name = intern("_pending");
+  auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+  nb::object handle = checked(kind->tp_new(kind, no_arguments, nullptr));
+  nb::setattr(handle, nb::handle(name), pending);
+  return handle;
+}
+
+namespace {
+
 PyMethodDef entry_function =
     fast_method("entry", [](PyObject* self, Arguments arguments, Py_ssize_t count) {
       return guarded([&] {
         const Entry& entry = *nb::inst_ptr<Entry>(self);
-        PyObject* const async_op = has_async_op && count ? arguments[count - 1] : Py_False;
-        if (count == entry.arity && PyBool_Check(async_op) && !is_traced() &&
-            entry.path->group.healthy_core()) [[likely]] {
-          const PyGroup::Use use(entry.path->group);
-          try {
-            nb::object result = (entry.*form)(arguments, async_op == Py_True);
-            if (result.is_valid()) return result.release().ptr();
-          } catch (const Failure&) {  // the general path meets it too, and knows how to raise it
+        PyObject* const async_op = entry.has_async_op && count ? arguments[count - 1] : Py_False;
+        if (count == entry.arity && PyBool_Check(async_op)) [[likely]] {
+          if (nb::object result = entry.run(arguments, async_op == Py_True); result.is_valid()) {
+            if (async_op == Py_True) result = make_handle(entry.path->handle_type, result);
+            return result.release().ptr();
           }
         }
         return PyObject_Vectorcall(entry.general.ptr(), arguments, count, nullptr);
@@ -185,50 +142,46 @@ PyMethodDef entry_function =
 
 nb::object make_entry(nb::handle path, std::string_view name, nb::callable general, bool off) {
   Entry entry{nb::borrow(path), general, &nb::cast<NativePath&>(path), off};
-  PyMethodDef* function;
   if ((entry.op = find_collective(name))) {
-    function = &entry_function<&Entry::collective>;
     entry.arity = entry.op->arity + 1;
   } else if (name == "send" || name == "recv" || name == "recv_at_most") {
-    function = &entry_function<&Entry::transfer>;
+    entry.form = &Entry::transfer;
     entry.is_send = name == "send";
     entry.at_most = name == "recv_at_most";
     entry.arity = 5;
   } else if (name == "all_gather_bytes") {
-    function = &entry_function<&Entry::all_gather_bytes, false>;
+    entry.form = &Entry::all_gather_bytes;
+    entry.has_async_op = false;
     entry.arity = 1;
   } else {
     return nb::none();
   }
-  return checked(PyCFunction_New(function, nb::cast(std::move(entry)).ptr()));
+  return checked(PyCFunction_New(&entry_function, nb::cast(std::move(entry)).ptr()));
 }
-
-// The framework's callables lead back to the backend, so the collector must see them.
-template <class T, nb::object T::*... members>
-const PyType_Slot kTraversed[] = {
-    {Py_tp_traverse, reinterpret_cast<void*>(+[](PyObject* self, visitproc visit, void* arg) {
-       Py_VISIT(Py_TYPE(self));
-       if (!nb::inst_ready(self)) return 0;
-       for (const auto member : {members...}) Py_VISIT((nb::inst_ptr<T>(self)->*member).ptr());
-       return 0;
-     })},
-    {}};
 
 }  // namespace
 
+const Entry* Entry::behind(nb::handle function) {
+  const bool is_entry = PyCFunction_CheckExact(function.ptr()) &&
+                        PyCFunction_GET_FUNCTION(function.ptr()) == entry_function.ml_meth;
+  return is_entry ? nb::inst_ptr<Entry>(PyCFunction_GET_SELF(function.ptr())) : nullptr;
+}
+
 void bind_native_path(nb::module_& module) {
   using namespace nb::literals;
+  bind_c10d(module);
   nb::class_<Entry>(module, "_Entry",
                     nb::type_slots(kTraversed<Entry, &Entry::path_object, &Entry::general>));
   nb::class_<NativePath>(module, "NativePath",
-                         nb::type_slots(kTraversed<NativePath, &NativePath::handle>))
+                         nb::type_slots(kTraversed<NativePath, &NativePath::handle_type>))
       .def(nb::init<nb::handle>())
       .def("attach",
-           [](NativePath& self, nb::dict blocks, nb::callable handle) {
+           [](NativePath& self, nb::dict blocks, nb::type_object handle_type) {
              self.blocks = blocks;
-             self.handle = handle;
+             self.handle_type = handle_type;
            })
       .def("entry", make_entry, "op"_a, "general"_a, "off"_a = false)
+      .def_static("c10d_method", make_c10d_method)
       .def("drain",
            [](const NativePath& self) {
              self.quietly([](Communicator& core, WaitHooks& hooks) { core.queue.drain(hooks); });

@@ -144,6 +144,8 @@ std::optional<ReduceOp> reduce_op_of(nb::handle op) {
   return code_of<ReduceOp>(known.reduce_ops, op, kReduceOpCount);
 }
 
+PyObject* object_of(ReduceOp op) { return known.reduce_ops[static_cast<size_t>(op)]; }
+
 Failure::Kind kind_of(nb::handle error_type) {
   return code_of<Failure::Kind>(known.errors, error_type).value_or(Failure::Kind::kOther);
 }

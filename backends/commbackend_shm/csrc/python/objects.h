@@ -20,6 +20,11 @@ inline nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+// The string is kept for the life of the process.
+inline PyObject* intern(const char* text) {
+  return checked(PyUnicode_InternFromString(text)).release().ptr();
+}
+
 // Comes before any of the others.
 void look_up_objects();
 
@@ -41,6 +46,7 @@ bool is_traced();
 
 std::optional<DType> dtype_of(nb::handle dtype);
 std::optional<ReduceOp> reduce_op_of(nb::handle op);
+PyObject* object_of(ReduceOp op);
 Failure::Kind kind_of(nb::handle error_type);
 void set_python_error(const Failure& failure);
 

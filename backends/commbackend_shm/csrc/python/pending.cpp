@@ -89,6 +89,14 @@ void Pending::pin() {
   release_ended_operands();
 }
 
+nb::object Pending::into_object() && {
+  static const nb::handle type = nb::type<Pending>();
+  nb::object object = nb::inst_alloc(type);
+  new (nb::inst_ptr<Pending>(object)) Pending(std::move(*this));
+  nb::inst_mark_ready(object);
+  return object;
+}
+
 nb::list Pending::result() const {
   nb::list tensors;
   append_result(tensors, operands_);
@@ -108,7 +116,7 @@ bool Pending::with_request(Action action) const {
 }
 
 bool Pending::wait(std::optional<double> seconds) const {
-  if ((!request_ || request_->succeeded()) && !group().is_inherited()) return pins_.clear(), true;
+  if (has_succeeded() && !group().is_inherited()) return pins_.clear(), true;
   const Deadline deadline = seconds ? Deadline(deadline_in(*seconds)) : std::nullopt;
   return with_request([&](auto& mover, auto& request, WaitHooks& hooks) {
     return mover.wait(request, hooks, deadline);
@@ -142,7 +150,6 @@ void bind_pending(nb::module_& module) {
                      return rank ? self.group().config().global_ranks[*rank] : rank;
                    })
       .def("result", &Pending::result)
-
       .def("done", &Pending::done);
 }
 

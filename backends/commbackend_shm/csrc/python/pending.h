@@ -21,10 +21,13 @@ class Pending {
                         std::shared_ptr<Job> job);
   static Pending start(nb::handle group, const Message& message, nb::handle tensor);
 
+  nb::object into_object() &&;
+
   const char* name() const { return name_; }
   nb::list result() const;
   bool wait(std::optional<double> seconds) const;
   bool done() const;
+  bool has_succeeded() const { return !request_ || request_->succeeded(); }
   // The group rank of a finished receive's sender.
   std::optional<int> sender() const;
   const PyGroup& group() const { return *nb::inst_ptr<PyGroup>(group_); }

@@ -27,7 +27,7 @@ void Pins::look_up(nb::handle torch) {
   const auto keep = [](nb::object object) { return object.release().ptr(); };
   untyped_storage = keep(torch.attr("Tensor").attr("untyped_storage"));
   is_shared = keep(torch.attr("_C").attr("StorageBase").attr("is_shared"));
-  initialized = PyUnicode_InternFromString("_initialized");
+  initialized = intern("_initialized");
   accelerators[0] = keep(torch.attr("cuda"));
   accelerators[1] = keep(torch.attr("xpu"));
   const auto word = find_cdata_word(torch.attr("UntypedStorage")(1, nb::arg("device") = "cpu"));

@@ -1,0 +1,59 @@
+"""A process group's methods in the backend's own code, where it has a native path."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._base.errors import CommError
+from .._base.torch_internals import uncompiled
+from .._runtime.native import Pending
+from .._runtime.work import Handle
+from .bridge import METHODS, Bridge
+from .work import DONE, BridgeWork
+
+
+class _NativeBridgeWork(BridgeWork):
+    """The native path makes it, and sets `_pending` alone."""
+
+    _pending: Pending
+    _native_work: Callable[[Pending], Handle]
+
+    @functools.cached_property
+    def _work(self) -> Handle:  # type: ignore[override]
+        return self._native_work(self._pending)
+
+    @uncompiled
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            if not timeout:
+                return self._pending.wait(None)
+        except CommError:
+            pass  # it comes again below, and fails the group
+        return self._work.wait(timeout)
+
+
+def add_native_methods(group: dist.ProcessGroup, bridge: Bridge) -> list[str]:
+    """Puts them in front of the class's methods, which get what they pass on. Returns the names."""
+    executor = bridge.state.executor
+    if not executor.native:
+        return []
+    fields = {"_group": bridge.backend, "_native_work": executor.native_work}
+    handle, added = type("BridgeWork", (_NativeBridgeWork,), fields), []
+    for name, aliases in METHODS.items():
+        for spelling in {name, *aliases} & vars(type(group)).keys():
+            general = _weakly(getattr(type(group), spelling), group)
+            if method := executor.native.c10d_method(name, general, bridge, handle, DONE):
+                # Callers in C++ would not take a built-in function for an override.
+                setattr(group, spelling, functools.partial(method))
+                added.append(spelling)
+    return added
+
+
+def _weakly(method: Callable[..., Any], group: dist.ProcessGroup) -> Callable[..., Any]:
+    """A group must go with its last reference, since its store can hold the job's port."""
+    reference = weakref.ref(group)
+    return uncompiled(lambda *arguments, **keywords: method(reference(), *arguments, **keywords))
