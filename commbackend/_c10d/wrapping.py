@@ -6,7 +6,8 @@ switches and observers, and carries debug mode's comparisons.
 
 import contextlib
 import dataclasses
-from collections import deque
+import functools
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -59,10 +60,13 @@ class _Reader(Bridge):
 
 
 class WrappedGroup(dist.ProcessGroup):
-    """torch fills it with its backends, as it would a plain group."""
+    """torch fills it with its backends, as it would a plain group.
+
+    While an aid is on, its class is `_AidedGroup`. Overrides that came and went would not do:
+    pybind11 remembers, for each class, the methods that it has none for.
+    """
 
     companion: Backend | None = None
-    _state: Any = None
 
     def accompany(self, ranks: Sequence[int], store: dist.Store, timeout: timedelta) -> None:
         """Every member calls it. `ranks` is empty for a group that is part of no other."""
@@ -75,7 +79,8 @@ class WrappedGroup(dist.ProcessGroup):
             origin = dataclasses.replace(origin, name=str(list(ranks))) if ranks else origin
             self.companion = build_root(for_device(default_spec(), "cpu"), place, seconds, origin)
         self._reader, self._state = _Reader(self.companion), state_of(self.companion)
-        self._recent_counts: deque[dist.Work] = deque(maxlen=256)  # as in `DirectGroup`
+        self._state.on_refresh = functools.partial(_choose_class, weakref.ref(self))
+        self._state.refresh()
 
     def shutdown(self) -> None:
         if self.companion:
@@ -100,8 +105,18 @@ class WrappedGroup(dist.ProcessGroup):
             call.run()
         work = BridgeWork(finished(call.name, call.result), self.companion)
         if call.name == "all_reduce" and call.tensors[0].numel() == 1:
-            self._recent_counts.append(work)
+            self._reader.keep_count(call.tensors[0], work)
         return work
+
+
+class _AidedGroup(WrappedGroup):
+    """It overrides each method that communicates."""
+
+
+def _choose_class(reference: "weakref.ref[WrappedGroup]") -> None:
+    if group := reference():
+        state = state_of(group.companion)
+        group.__class__ = _AidedGroup if state.off or state.observers else WrappedGroup
 
 
 def _end_with(work: Any, call: Call) -> None:
@@ -125,9 +140,8 @@ def _end_with(work: Any, call: Call) -> None:
 def _passing(method: str, spelling: str) -> Callable[..., Any]:
     torchs = getattr(dist.ProcessGroup, spelling)
 
-    def call(self: WrappedGroup, *arguments: Any, **keywords: Any) -> Any:
-        state = self._state
-        if state is None or not (state.off or state.observers) or count_dispatch_modes():
+    def call(self: _AidedGroup, *arguments: Any, **keywords: Any) -> Any:
+        if count_dispatch_modes():
             return torchs(self, *arguments, **keywords)
         ours = self._admit(method, (*arguments, *keywords.values()))
         if ours and ours.off:
@@ -149,5 +163,5 @@ for _method, _aliases in METHODS.items():
     # Only the newest name that this torch has: it maps the older ones to that.
     for _spelling in (_method, *_aliases):
         if hasattr(dist.ProcessGroup, _spelling):
-            setattr(WrappedGroup, _spelling, _passing(_method, _spelling))
+            setattr(_AidedGroup, _spelling, _passing(_method, _spelling))
             break

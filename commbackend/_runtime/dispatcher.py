@@ -1,7 +1,7 @@
 """The general path: check, switch, observers, coalescing queue, and then the executor."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .._base.errors import CommError, UnsupportedError
@@ -34,6 +34,9 @@ _TRANSFER_NAMES = {
 
 class Dispatcher:
     """The changing state of one connected group on one rank."""
+
+    #: Told when the switches or the observers have changed.
+    on_refresh: Callable[[], None] | None = None
 
     def open(
         self,
@@ -94,6 +97,8 @@ class Dispatcher:
                 plans, blocks = {} if self.observers else self._plans, session.blocks
                 self._idle_gate = self._gates.to_shortcuts(shortcuts, plans, self.off, blocks)
             self._choose_gate()
+            if self.on_refresh:
+                self.on_refresh()
 
     def _choose_gate(self) -> None:
         with self._lock:
