@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._base.arithmetic import AnyReduceOp
+from .._base.buffers import Buffer
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout
 from .._group.backend import OPERATIONS, SUM
@@ -25,7 +25,7 @@ from .world import GroupLike, resolve
 
 
 def all_reduce(
-    tensor: Tensor, op: AnyReduceOp = SUM, group: GroupLike = None, async_op: bool = False
+    tensor: Buffer, op: AnyReduceOp = SUM, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Reduces `tensor` across the ranks, in place."""
     if group is None and (gate := process.gate):
@@ -33,7 +33,7 @@ def all_reduce(
     return resolve(group).all_reduce(tensor, op, async_op)
 
 
-def inference_all_reduce(tensor: Tensor, op: AnyReduceOp = SUM, group: GroupLike = None) -> None:
+def inference_all_reduce(tensor: Buffer, op: AnyReduceOp = SUM, group: GroupLike = None) -> None:
     """The blocking, lowest-latency form of `all_reduce`."""
     if group is None and (gate := process.gate):
         gate.all_reduce(tensor, op, False)
@@ -42,7 +42,7 @@ def inference_all_reduce(tensor: Tensor, op: AnyReduceOp = SUM, group: GroupLike
 
 
 def all_reduce_coalesced(
-    tensors: Sequence[Tensor],
+    tensors: Sequence[Buffer],
     op: AnyReduceOp = SUM,
     group: GroupLike = None,
     async_op: bool = False,
@@ -54,7 +54,7 @@ def all_reduce_coalesced(
 
 
 def reduce(
-    tensor: Tensor,
+    tensor: Buffer,
     dst: int | None = None,
     op: AnyReduceOp = SUM,
     group: GroupLike = None,
@@ -68,7 +68,7 @@ def reduce(
 
 
 def broadcast(
-    tensor: Tensor,
+    tensor: Buffer,
     src: int | None = None,
     group: GroupLike = None,
     async_op: bool = False,
@@ -81,8 +81,8 @@ def broadcast(
 
 
 def gather(
-    tensor: Tensor,
-    gather_list: Sequence[Tensor] | None = None,
+    tensor: Buffer,
+    gather_list: Sequence[Buffer] | None = None,
     dst: int | None = None,
     group: GroupLike = None,
     async_op: bool = False,
@@ -95,8 +95,8 @@ def gather(
 
 
 def scatter(
-    tensor: Tensor,
-    scatter_list: Sequence[Tensor] | None = None,
+    tensor: Buffer,
+    scatter_list: Sequence[Buffer] | None = None,
     src: int | None = None,
     group: GroupLike = None,
     async_op: bool = False,
@@ -109,7 +109,7 @@ def scatter(
 
 
 def all_gather(
-    tensor_list: Sequence[Tensor], tensor: Tensor, group: GroupLike = None, async_op: bool = False
+    tensor_list: Sequence[Buffer], tensor: Buffer, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Fills `tensor_list` with every rank's `tensor`. Their sizes can differ."""
     if group is None and (gate := process.gate):
@@ -118,7 +118,7 @@ def all_gather(
 
 
 def all_gather_single(
-    output_tensor: Tensor, input_tensor: Tensor, group: GroupLike = None, async_op: bool = False
+    output_tensor: Buffer, input_tensor: Buffer, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Fills `output_tensor` with every rank's input, joined on dim 0 or stacked."""
     if group is None and (gate := process.gate):
@@ -126,14 +126,14 @@ def all_gather_single(
     return resolve(group).all_gather_single(output_tensor, input_tensor, async_op)
 
 
-def all_gather_uneven(tensor: Tensor, group: GroupLike = None) -> list[Tensor]:
+def all_gather_uneven(tensor: Buffer, group: GroupLike = None) -> list[Any]:
     """Every rank's `tensor`, in new tensors. No rank needs to know the others' shapes."""
     return resolve(group).all_gather_uneven(tensor)
 
 
 def all_gather_coalesced(
-    output_tensor_lists: Sequence[Tensor],
-    input_tensor_list: Sequence[Tensor],
+    output_tensor_lists: Sequence[Buffer],
+    input_tensor_list: Sequence[Buffer],
     group: GroupLike = None,
     async_op: bool = False,
 ) -> Work | None:
@@ -144,8 +144,8 @@ def all_gather_coalesced(
 
 
 def reduce_scatter(
-    output: Tensor,
-    input_list: Sequence[Tensor],
+    output: Buffer,
+    input_list: Sequence[Buffer],
     op: AnyReduceOp = SUM,
     group: GroupLike = None,
     async_op: bool = False,
@@ -157,8 +157,8 @@ def reduce_scatter(
 
 
 def reduce_scatter_single(
-    output: Tensor,
-    input: Tensor,
+    output: Buffer,
+    input: Buffer,
     op: AnyReduceOp = SUM,
     group: GroupLike = None,
     async_op: bool = False,
@@ -170,8 +170,8 @@ def reduce_scatter_single(
 
 
 def reduce_scatter_coalesced(
-    outputs: Sequence[Tensor],
-    inputs: Sequence[Tensor],
+    outputs: Sequence[Buffer],
+    inputs: Sequence[Buffer],
     op: AnyReduceOp = SUM,
     group: GroupLike = None,
     async_op: bool = False,
@@ -183,8 +183,8 @@ def reduce_scatter_coalesced(
 
 
 def all_to_all(
-    output_tensor_list: Sequence[Tensor],
-    input_tensor_list: Sequence[Tensor],
+    output_tensor_list: Sequence[Buffer],
+    input_tensor_list: Sequence[Buffer],
     group: GroupLike = None,
     async_op: bool = False,
 ) -> Work | None:
@@ -195,8 +195,8 @@ def all_to_all(
 
 
 def all_to_all_single(
-    output: Tensor,
-    input: Tensor,
+    output: Buffer,
+    input: Buffer,
     output_split_sizes: Sequence[int] | None = None,
     input_split_sizes: Sequence[int] | None = None,
     group: GroupLike = None,
@@ -232,7 +232,7 @@ def monitored_barrier(
 
 
 def send(
-    tensor: Tensor,
+    tensor: Buffer,
     dst: int | None = None,
     group: GroupLike = None,
     tag: int = 0,
@@ -246,7 +246,7 @@ def send(
 
 
 def recv(
-    tensor: Tensor,
+    tensor: Buffer,
     src: int | None = None,
     group: GroupLike = None,
     tag: int = 0,
@@ -259,7 +259,7 @@ def recv(
 
 
 def isend(
-    tensor: Tensor,
+    tensor: Buffer,
     dst: int | None = None,
     group: GroupLike = None,
     tag: int = 0,
@@ -272,7 +272,7 @@ def isend(
 
 
 def irecv(
-    tensor: Tensor,
+    tensor: Buffer,
     src: int | None = None,
     group: GroupLike = None,
     tag: int = 0,

@@ -3,12 +3,18 @@
 import contextlib
 import sys
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 _DLPACK_CPU = 1
+
+
+class Buffer(Protocol):
+    """A tensor, a NumPy array, or anything else that exports DLPack."""
+
+    def __dlpack__(self) -> Any: ...
 
 
 def is_buffer(value: object) -> bool:
@@ -39,6 +45,15 @@ def as_tensor(buffer: Any, writable: bool = False) -> Tensor:
     except Exception as error:  # each library refuses in its own way
         raise TypeError(f"a {type(buffer).__name__} that torch cannot view: {error}") from error
     return _from_numpy(array, writable)
+
+
+def like(original: Any, tensor: Tensor) -> Any:
+    """A result for `original`: a NumPy array over the tensor's memory if that was one."""
+    if not is_array(original):
+        return tensor
+    if tensor.dtype is not getattr(torch, original.dtype.name, None) or original.dtype.kind != "V":
+        return tensor.numpy()
+    return tensor.view(getattr(torch, f"uint{8 * tensor.itemsize}")).numpy().view(original.dtype)
 
 
 def _is_read_only(buffer: Any) -> bool:

@@ -6,12 +6,14 @@
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._base.agreement import require_same_call
 from .._base.arithmetic import AnyReduceOp, ReduceOp, dtype_name
+from .._base.buffers import Buffer, like
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
 from .._ops.primitives import Primitives
@@ -34,24 +36,24 @@ class Backend(ObjectCollectives):
     parent: "Backend | None"
 
     def all_reduce(
-        self, tensor: Tensor, op: AnyReduceOp = SUM, async_op: bool = False
+        self, tensor: Buffer, op: AnyReduceOp = SUM, async_op: bool = False
     ) -> Work | None:
         """Reduces `tensor` across the ranks, in place."""
         return self._commbackend.gate.all_reduce(tensor, op, async_op)
 
-    def inference_all_reduce(self, tensor: Tensor, op: AnyReduceOp = SUM) -> None:
+    def inference_all_reduce(self, tensor: Buffer, op: AnyReduceOp = SUM) -> None:
         """The blocking, lowest-latency form of `all_reduce`."""
         self._commbackend.gate.all_reduce(tensor, op, False)
 
     def all_reduce_coalesced(
-        self, tensors: Sequence[Tensor], op: AnyReduceOp = SUM, async_op: bool = False
+        self, tensors: Sequence[Buffer], op: AnyReduceOp = SUM, async_op: bool = False
     ) -> Work | None:
         """`all_reduce` of each tensor, in as few exchanges as their dtypes and sizes allow."""
         return self._commbackend.gate.all_reduce_coalesced(tensors, op, async_op)
 
     def reduce(
         self,
-        tensor: Tensor,
+        tensor: Buffer,
         dst: int | None = None,
         op: AnyReduceOp = SUM,
         async_op: bool = False,
@@ -62,7 +64,7 @@ class Backend(ObjectCollectives):
 
     def broadcast(
         self,
-        tensor: Tensor,
+        tensor: Buffer,
         src: int | None = None,
         async_op: bool = False,
         group_src: int | None = None,
@@ -72,8 +74,8 @@ class Backend(ObjectCollectives):
 
     def gather(
         self,
-        tensor: Tensor,
-        gather_list: Sequence[Tensor] | None = None,
+        tensor: Buffer,
+        gather_list: Sequence[Buffer] | None = None,
         dst: int | None = None,
         async_op: bool = False,
         group_dst: int | None = None,
@@ -83,8 +85,8 @@ class Backend(ObjectCollectives):
 
     def scatter(
         self,
-        tensor: Tensor,
-        scatter_list: Sequence[Tensor] | None = None,
+        tensor: Buffer,
+        scatter_list: Sequence[Buffer] | None = None,
         src: int | None = None,
         async_op: bool = False,
         group_src: int | None = None,
@@ -93,36 +95,33 @@ class Backend(ObjectCollectives):
         return self._commbackend.gate.scatter(tensor, scatter_list, src, group_src, async_op)
 
     def all_gather(
-        self, tensor_list: Sequence[Tensor], tensor: Tensor, async_op: bool = False
+        self, tensor_list: Sequence[Buffer], tensor: Buffer, async_op: bool = False
     ) -> Work | None:
         """Fills `tensor_list` with every rank's `tensor`. Their sizes can differ."""
         return self._commbackend.gate.all_gather(tensor_list, tensor, async_op)
 
     def all_gather_single(
-        self, output_tensor: Tensor, input_tensor: Tensor, async_op: bool = False
+        self, output_tensor: Buffer, input_tensor: Buffer, async_op: bool = False
     ) -> Work | None:
         """Fills `output_tensor` with every rank's input, joined on dim 0 or stacked."""
         return self._commbackend.gate.all_gather_single(output_tensor, input_tensor, async_op)
 
     all_gather_into_tensor = all_gather_single
 
-    def all_gather_uneven(self, tensor: Tensor) -> list[Tensor]:
+    def all_gather_uneven(self, tensor: Buffer) -> list[Any]:
         """Every rank's `tensor`, in new tensors. No rank needs to know the others' shapes."""
-        dtype = dtype_name(
-            self._commbackend.checks["all_gather_uneven"].tensor(tensor, "tensor").dtype
-        )
-        calls, shapes = zip(
-            *from_each_rank(self, (f"all_gather_uneven({dtype})", [*tensor.shape])), strict=True
-        )
+        own = self._commbackend.checks["all_gather_uneven"].tensor(tensor, "tensor")
+        call = f"all_gather_uneven({dtype_name(own.dtype)})"
+        calls, shapes = zip(*from_each_rank(self, (call, [*own.shape])), strict=True)
         require_same_call(self.group_name, self.ranks, calls)
-        outputs = [tensor.new_empty(shape) for shape in shapes]
-        self.all_gather(outputs, tensor)
-        return outputs
+        outputs = [own.new_empty(shape) for shape in shapes]
+        self.all_gather(outputs, own)
+        return [like(tensor, output) for output in outputs]
 
     def all_gather_coalesced(
         self,
-        output_tensor_lists: Sequence[Tensor],
-        input_tensor_list: Sequence[Tensor],
+        output_tensor_lists: Sequence[Buffer],
+        input_tensor_list: Sequence[Buffer],
         async_op: bool = False,
     ) -> Work | None:
         """`all_gather_single` of each input into the output at the same position."""
@@ -132,8 +131,8 @@ class Backend(ObjectCollectives):
 
     def reduce_scatter(
         self,
-        output: Tensor,
-        input_list: Sequence[Tensor],
+        output: Buffer,
+        input_list: Sequence[Buffer],
         op: AnyReduceOp = SUM,
         async_op: bool = False,
     ) -> Work | None:
@@ -141,7 +140,7 @@ class Backend(ObjectCollectives):
         return self._commbackend.gate.reduce_scatter(output, input_list, op, async_op)
 
     def reduce_scatter_single(
-        self, output: Tensor, input: Tensor, op: AnyReduceOp = SUM, async_op: bool = False
+        self, output: Buffer, input: Buffer, op: AnyReduceOp = SUM, async_op: bool = False
     ) -> Work | None:
         """Fills rank r's `output` with the r-th part of the reduction of `input`."""
         return self._commbackend.gate.reduce_scatter_single(output, input, op, async_op)
@@ -150,8 +149,8 @@ class Backend(ObjectCollectives):
 
     def reduce_scatter_coalesced(
         self,
-        outputs: Sequence[Tensor],
-        inputs: Sequence[Tensor],
+        outputs: Sequence[Buffer],
+        inputs: Sequence[Buffer],
         op: AnyReduceOp = SUM,
         async_op: bool = False,
     ) -> Work | None:
@@ -160,8 +159,8 @@ class Backend(ObjectCollectives):
 
     def all_to_all(
         self,
-        output_tensor_list: Sequence[Tensor],
-        input_tensor_list: Sequence[Tensor],
+        output_tensor_list: Sequence[Buffer],
+        input_tensor_list: Sequence[Buffer],
         async_op: bool = False,
     ) -> Work | None:
         """Sends `input_tensor_list[r]` to rank r, and fills `output_tensor_list[r]` from it."""
@@ -169,8 +168,8 @@ class Backend(ObjectCollectives):
 
     def all_to_all_single(
         self,
-        output: Tensor,
-        input: Tensor,
+        output: Buffer,
+        input: Buffer,
         output_split_sizes: Sequence[int] | None = None,
         input_split_sizes: Sequence[int] | None = None,
         async_op: bool = False,
@@ -201,25 +200,25 @@ class Backend(ObjectCollectives):
         )
 
     def send(
-        self, tensor: Tensor, dst: int | None = None, tag: int = 0, group_dst: int | None = None
+        self, tensor: Buffer, dst: int | None = None, tag: int = 0, group_dst: int | None = None
     ) -> None:
         """Sends `tensor`. It can block until the matching receive has been called."""
         self._commbackend.gate.send(tensor, tag, dst, group_dst, False)
 
     def recv(
-        self, tensor: Tensor, src: int | None = None, tag: int = 0, group_src: int | None = None
+        self, tensor: Buffer, src: int | None = None, tag: int = 0, group_src: int | None = None
     ) -> int:
         """Fills `tensor` from `src`, or from any rank, and returns the sender's global rank."""
         return self._commbackend.gate.recv(tensor, tag, src, group_src, False)
 
     def isend(
-        self, tensor: Tensor, dst: int | None = None, tag: int = 0, group_dst: int | None = None
+        self, tensor: Buffer, dst: int | None = None, tag: int = 0, group_dst: int | None = None
     ) -> Work:
         """Starts a `send`."""
         return self._commbackend.gate.send(tensor, tag, dst, group_dst, True)
 
     def irecv(
-        self, tensor: Tensor, src: int | None = None, tag: int = 0, group_src: int | None = None
+        self, tensor: Buffer, src: int | None = None, tag: int = 0, group_src: int | None = None
     ) -> Work:
         """Starts a `recv`. Once it is done, the handle's `source_rank()` is the sender."""
         return self._commbackend.gate.recv(tensor, tag, src, group_src, True)

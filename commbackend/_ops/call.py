@@ -103,6 +103,8 @@ class Call:
             facts.append(f"{'peer' if self.family == 'p2p' else 'root'} {self.global_root}")
         return f"{self.name}({', '.join(facts)})"
 
+    __str__ = describe
+
     def essence(self) -> tuple[object, ...]:
         """What is the same on every rank of a correct program, whichever form of the op it uses."""
         sized = getattr(self, self.op.sized_by) if self.op.sized_by else ()

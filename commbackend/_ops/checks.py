@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.arithmetic import ReduceOp, as_reduce_op, dtype_name, meaningful_ops, premultiplier
+from .._base.buffers import as_tensor, is_buffer
 from .._base.dense import ABOVE_OFFSETS, is_freed, share_elements
 from .._base.errors import UnsupportedError
 from .primitives import Primitives
@@ -31,9 +32,15 @@ class Checks:
     def problem(self, text: str) -> str:
         return f"{self.name} on rank {self.group.ranks[self.group.rank]}: {text}"
 
-    def tensor(self, value: Any, label: str) -> Tensor:
+    def tensor(self, value: Any, label: str, written: bool = False) -> Tensor:
+        """The tensor itself, or one over the memory of a NumPy array or another DLPack buffer."""
         kind = type(value)
         if kind not in _PLAIN_TYPES:
+            if is_buffer(value):
+                try:
+                    return as_tensor(value, written)
+                except (TypeError, ValueError) as error:
+                    raise type(error)(self.problem(f"{label} is {error}")) from None
             if not isinstance(value, Tensor):
                 raise TypeError(self.problem(f"{label} must be a tensor, not {kind.__name__}"))
             if kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
@@ -67,9 +74,9 @@ class Checks:
             raise ValueError(self.problem(text))
         return []
 
-    def tensors(self, values: Any, label: str) -> list[Tensor]:
+    def tensors(self, values: Any, label: str, written: bool = False) -> list[Tensor]:
         entry = f"each entry of {label}"
-        return [self.tensor(value, entry) for value in self.sequence(values, label)]
+        return [self.tensor(value, entry, written) for value in self.sequence(values, label)]
 
     def same_dtype(self, tensors: Sequence[Tensor]) -> None:
         for tensor in tensors:
@@ -77,16 +84,18 @@ class Checks:
                 names = f"{dtype_name(tensors[0].dtype)} and {dtype_name(tensor.dtype)}"
                 raise ValueError(self.problem(f"the tensors must have one dtype, not {names}"))
 
-    def rank_tensors(self, values: Any, label: str, own: Tensor) -> list[Tensor]:
+    def rank_tensors(self, values: Any, label: str, own: Tensor, written: bool) -> list[Tensor]:
         """One tensor per rank, of which this rank's is like `own`."""
-        tensors = self.tensors(self.per_rank(values, label), label)
+        tensors = self.tensors(self.per_rank(values, label), label, written)
         self.same_dtype([own, *tensors])
         self._same_shape(tensors[self.group.rank], f"{label}[{self.group.rank}]", own)
         return tensors
 
-    def root_tensors(self, values: Any, label: str, root: int, own: Tensor) -> list[Tensor]:
+    def root_tensors(
+        self, values: Any, label: str, root: int, own: Tensor, written: bool
+    ) -> list[Tensor]:
         """On the root, one tensor like `own` per rank."""
-        tensors = self.tensors(self.root_list(values, label, root), label)
+        tensors = self.tensors(self.root_list(values, label, root), label, written)
         self.same_dtype([own, *tensors])
         for index, tensor in enumerate(tensors):
             self._same_shape(tensor, f"{label}[{index}]", own)
@@ -100,16 +109,18 @@ class Checks:
                 text = f"{label} has shape {tuple(tensor.shape)}, but {tuple(own.shape)} is needed"
                 raise ValueError(self.problem(text))
 
-    def wholes_of(self, wholes: Any, label: str, parts: Any, parts_label: str) -> None:
-        if len(self.sequence(wholes, label)) != len(self.sequence(parts, parts_label)):
+    def wholes_of(
+        self, wholes: list[Tensor], label: str, parts: list[Tensor], parts_label: str
+    ) -> None:
+        if len(wholes) != len(parts):
             text = f"{label} has {len(wholes)} entries, but {parts_label} has {len(parts)}"
             raise ValueError(self.problem(text))
         for index, (whole, part) in enumerate(zip(wholes, parts, strict=True)):
             self.whole_of(whole, f"{label}[{index}]", part, f"{parts_label}[{index}]")
 
-    def whole_of(self, whole: Any, label: str, part: Any, part_label: str) -> None:
+    def whole_of(self, whole: Tensor, label: str, part: Tensor, part_label: str) -> None:
         """`whole` holds one `part` per rank: joined on dim 0, stacked, or either of them flat."""
-        self.same_dtype((self.tensor(whole, label), self.tensor(part, part_label)))
+        self.same_dtype((whole, part))
         size, shape = self.group.size, tuple(part.shape)
         stacked = (size, *shape)
         joined = (size * shape[0], *shape[1:]) if shape else stacked

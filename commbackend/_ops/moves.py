@@ -24,15 +24,16 @@ def _moved(primitive: Callable[[Primitives, Tensors, Tensors, Any], None]) -> Ac
 
 
 def _check_broadcast(op: Op, check: Checks, tensor: Any, src: Any, group_src: Any) -> Call:
-    root, tensors = check.peer("src", src, group_src), [check.tensor(tensor, "tensor")]
-    return Call(op, check, [] if check.group.rank == root else tensors, tensors, root)
+    root = check.peer("src", src, group_src)
+    tensors = [check.tensor(tensor, "tensor", written := check.group.rank != root)]
+    return Call(op, check, tensors if written else [], tensors, root)
 
 
 def _check_gather(
     op: Op, check: Checks, tensor: Any, listed: Any, dst: Any, group_dst: Any
 ) -> Call:
-    root = check.peer("dst", dst, group_dst, default=0)
-    outputs = check.root_tensors(listed, "gather_list", root, check.tensor(tensor, "tensor"))
+    root, tensor = check.peer("dst", dst, group_dst, default=0), check.tensor(tensor, "tensor")
+    outputs = check.root_tensors(listed, "gather_list", root, tensor, written=True)
     return Call(op, check, outputs, [tensor], root)
 
 
@@ -40,28 +41,35 @@ def _check_scatter(
     op: Op, check: Checks, tensor: Any, listed: Any, src: Any, group_src: Any
 ) -> Call:
     root = check.peer("src", src, group_src, default=0)
-    inputs = check.root_tensors(listed, "scatter_list", root, check.tensor(tensor, "tensor"))
+    tensor = check.tensor(tensor, "tensor", written=True)
+    inputs = check.root_tensors(listed, "scatter_list", root, tensor, written=False)
     return Call(op, check, [tensor], inputs, root)
 
 
 def _check_all_gather(op: Op, check: Checks, tensor_list: Any, tensor: Any) -> Call:
-    outputs = check.rank_tensors(tensor_list, "tensor_list", check.tensor(tensor, "tensor"))
+    tensor = check.tensor(tensor, "tensor")
+    outputs = check.rank_tensors(tensor_list, "tensor_list", tensor, written=True)
     return Call(op, check, outputs, [tensor])
 
 
 def _check_all_gather_single(op: Op, check: Checks, output: Any, input: Any) -> Call:
+    output = check.tensor(output, "output_tensor", written=True)
+    input = check.tensor(input, "input_tensor")
     check.whole_of(output, "output_tensor", input, "input_tensor")
     return Call(op, check, [output], [input])
 
 
 def _check_all_gather_pairs(op: Op, check: Checks, outputs: Any, inputs: Any) -> Call:
+    outputs = check.tensors(outputs, "output_tensor_lists", written=True)
+    inputs = check.tensors(inputs, "input_tensor_list")
     check.wholes_of(outputs, "output_tensor_lists", inputs, "input_tensor_list")
-    return Call(op, check, list(outputs), list(inputs))
+    return Call(op, check, outputs, inputs)
 
 
 def _check_all_to_all(op: Op, check: Checks, outputs: Any, inputs: Any) -> Call:
     inputs = check.tensors(check.per_rank(inputs, "input_tensor_list"), "input_tensor_list")
-    outputs = check.rank_tensors(outputs, "output_tensor_list", inputs[check.group.rank])
+    own = inputs[check.group.rank]
+    outputs = check.rank_tensors(outputs, "output_tensor_list", own, written=True)
     check.same_dtype(inputs)
     return Call(op, check, outputs, inputs)
 
@@ -69,7 +77,8 @@ def _check_all_to_all(op: Op, check: Checks, outputs: Any, inputs: Any) -> Call:
 def _check_all_to_all_single(
     op: Op, check: Checks, output: Any, input: Any, output_sizes: Any, input_sizes: Any
 ) -> Call:
-    if check.tensor(output, "output").dtype != check.tensor(input, "input").dtype:
+    output, input = check.tensor(output, "output", written=True), check.tensor(input, "input")
+    if output.dtype != input.dtype:
         check.same_dtype([output, input])
     splits = check.all_to_all_splits(output, output_sizes, input, input_sizes)
     call = Call(op, check, [output], [input])

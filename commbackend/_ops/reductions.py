@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from .._base.arithmetic import ReduceOp, flushes_denormals, keeping_denormals
 from .._base.dense import equal_parts, fill
 from .call import Action, Call, Op, Tensors, for_each_dtype
@@ -47,36 +45,41 @@ def _lowered(primitive: Callable[[Primitives, Tensors, Tensors, ReduceOp, Any], 
 
 
 def _check_all_reduce(op: Op, check: Checks, tensor: Any, reduce_op: Any) -> Call:
-    tensors = [check.tensor(tensor, "tensor")]
+    tensors = [check.tensor(tensor, "tensor", written=True)]
     return _reduction(op, check, reduce_op, tensors, tensors)
 
 
 def _check_all_reduce_coalesced(op: Op, check: Checks, tensors: Any, reduce_op: Any) -> Call:
-    tensors = check.tensors([tensors] if isinstance(tensors, Tensor) else tensors, "tensors")
+    listed = [tensors] if hasattr(tensors, "__dlpack__") else tensors
+    tensors = check.tensors(listed, "tensors", written=True)
     return _reduction(op, check, reduce_op, tensors, tensors)
 
 
 def _check_reduce(
     op: Op, check: Checks, tensor: Any, reduce_op: Any, dst: Any, group_dst: Any
 ) -> Call:
-    root, tensors = check.peer("dst", dst, group_dst), [check.tensor(tensor, "tensor")]
-    outputs = tensors if check.group.rank == root else []
-    return _reduction(op, check, reduce_op, outputs, tensors, root)
+    root = check.peer("dst", dst, group_dst)
+    tensors = [check.tensor(tensor, "tensor", written := check.group.rank == root)]
+    return _reduction(op, check, reduce_op, tensors if written else [], tensors, root)
 
 
 def _check_list(op: Op, check: Checks, output: Any, input_list: Any, reduce_op: Any) -> Call:
-    inputs = check.rank_tensors(input_list, "input_list", check.tensor(output, "output"))
+    output = check.tensor(output, "output", written=True)
+    inputs = check.rank_tensors(input_list, "input_list", output, written=False)
     return _reduction(op, check, reduce_op, [output], inputs)
 
 
 def _check_single(op: Op, check: Checks, output: Any, input: Any, reduce_op: Any) -> Call:
+    output, input = check.tensor(output, "output", written=True), check.tensor(input, "input")
     check.whole_of(input, "input", output, "output")
     return _reduction(op, check, reduce_op, [output], [input])
 
 
 def _check_pairs(op: Op, check: Checks, outputs: Any, inputs: Any, reduce_op: Any) -> Call:
+    outputs = check.tensors(outputs, "outputs", written=True)
+    inputs = check.tensors(inputs, "inputs")
     check.wholes_of(inputs, "inputs", outputs, "outputs")
-    return _reduction(op, check, reduce_op, list(outputs), list(inputs))
+    return _reduction(op, check, reduce_op, outputs, inputs)
 
 
 def _leave_own_part(call: Call, outputs: Tensors, inputs: Tensors) -> None:

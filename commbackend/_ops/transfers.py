@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
+from .._base.buffers import Buffer
 from .._base.dense import Staging, fill, writing
 from .call import Call, Op, Tensors
 from .checks import Checks
@@ -18,7 +17,7 @@ class P2POp:
     """One entry for `batch_isend_irecv`. `op` is `isend` or `irecv`, ours or torch's."""
 
     op: Callable[..., Any]
-    tensor: Tensor
+    tensor: Buffer
     peer: int | None = None
     group: Any = None
     tag: int = 0
@@ -36,7 +35,7 @@ class PointToPoint(Call):
         self, op: Op, check: Checks, tensor: Any, tag: Any, peer: Any, group_peer: Any
     ) -> None:
         self.is_send = is_send = op is SEND
-        tensors = [check.tensor(tensor, "tensor")]
+        tensors = [check.tensor(tensor, "tensor", written=not is_send)]
         super().__init__(op, check, [] if is_send else tensors, tensors if is_send else [])
         self.tag = check.tag(tag)
         check.supported(self.engine, "p2p")
@@ -87,7 +86,7 @@ def is_plain_entry(check: Checks, entry: Sequence[Any]) -> bool:
     """Whether it is sure to pass its checks, and is between two ranks' CPU tensors."""
     _, tensor, tag, peer, group_peer = entry
     group = check.group
-    if not (check.tensor(tensor, "tensor").is_cpu and tensor.is_contiguous()):
+    if not (check.tensor(tensor, "tensor") is tensor and tensor.is_cpu and tensor.is_contiguous()):
         return False
     if type(tag) is not int or tag:
         check.tag(tag)

@@ -14,12 +14,16 @@ from ._peers import Peers, collective
 
 @collective
 def broadcast(tensor: Any, from_process: int = 0, *, group: GroupLike = None) -> Any:
-    """Overwrites each tensor with that of rank `from_process`, and returns the structure."""
+    """Overwrites each tensor with that of rank `from_process`, and returns the structure.
+
+    Its other leaves are the source's too.
+    """
     peers = Peers("broadcast", group)
     root = peers.root("from_process", from_process)
     pairing = Pairing(peers, f"from_process={peers.ranks[root]}", tensor, Rule(in_place=True))
     _spread(peers, pairing.tensors, root)
-    return pairing.rebuild(pairing.tensors)
+    others = _send(peers, pairing.others, root) if pairing.others else {}
+    return pairing.rebuild(pairing.tensors, others)
 
 
 @collective

@@ -11,7 +11,9 @@ from torch import Tensor
 from commbackend.plugin import parse_size
 
 from .._api.world import GroupLike
+from .._base.tree import Path
 from ._buckets import BUCKET_BYTES, Bucket, Lane, lanes, plan, unpack
+from ._leaves import is_column, is_hollow, is_value, join_columns
 from ._pairing import Pairing, Rule, Shape
 from ._peers import Peers, collective
 
@@ -23,7 +25,10 @@ _SAME_DIMS = Rule(common=len)
 @collective
 @torch.no_grad()
 def gather(tensor: Any, *, group: GroupLike = None) -> Any:
-    """Joins the ranks' tensors on dim 0. They can differ in length; a 0-dim tensor is one row."""
+    """Joins the ranks' tensors on dim 0. They can differ in length; a 0-dim tensor is one row.
+
+    Lists without tensors are joined too, and a number or a string becomes a list of each rank's.
+    """
     peers = Peers("gather", group)
     pairing = Pairing(peers, "", tensor, _JOINABLE)
     tensors, shapes = pairing.tensors, pairing.shapes
@@ -44,7 +49,20 @@ def gather(tensor: Any, *, group: GroupLike = None) -> Any:
                 of_rank[leaf] = slot
         if rest:
             _collect(peers, lane._replace(leaves=rest), pairing, slots, None, limit)
-    return pairing.rebuild(results)
+    others = {
+        path: join_columns(each) if all(map(is_column, each)) else each
+        for path, each in _share_values(pairing).items()
+    }
+    return pairing.rebuild(results, others)
+
+
+def _share_values(pairing: Pairing) -> dict[Path, list[Any]]:
+    """Less those that hold nothing on any rank, which stay as they are."""
+    return {
+        path: each
+        for path, each in pairing.share_others(is_value).items()
+        if not all(value is None for value in each) and not all(map(is_hollow, each))
+    }
 
 
 def _join_evenly(
@@ -110,7 +128,8 @@ def _gather_lists(
     limit = min(size // 2, BUCKET_BYTES)
     for lane in lanes(peers, pairing.tensors):
         _collect(peers, lane, pairing, slots, root, limit)
-    return pairing.rebuild([list(row) for row in zip(*slots, strict=True)]) if receives else None
+    results, others = [list(row) for row in zip(*slots, strict=True)], _share_values(pairing)
+    return pairing.rebuild(results, others) if receives else None
 
 
 def _collect(

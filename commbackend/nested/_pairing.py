@@ -1,15 +1,17 @@
 """Pairs the ranks' leaves by path, or raises on all of them. A digest first, details if needed."""
 
 import reprlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._base.buffers import as_tensor, like
 from .._base.dense import is_freed
+from .._base.tree import PLAIN_TENSORS, Path, Tree, show_path
+from ._leaves import is_column, is_dense
 from ._peers import Peers
-from ._tree import PLAIN_TENSORS, Path, Tree, show_path
 
 Shape = tuple[int, ...]
 _QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4})
@@ -25,6 +27,8 @@ class Rule(NamedTuple):
     allows_blank: bool = False
     #: Whether the leaves will be written to.
     in_place: bool = False
+    #: Which lists are one leaf, whose length can differ between the ranks.
+    is_column: Callable[[Any], bool] = is_column
 
 
 class _Leaf(NamedTuple):
@@ -33,8 +37,14 @@ class _Leaf(NamedTuple):
     wire: str
 
 
-# What a report says of a path: a tensor's facts, or words for a container or an unusable leaf.
-_Entry = _Leaf | str
+class _Other(NamedTuple):
+    """A leaf that does not travel as a tensor. It pairs with any other such."""
+
+    text: str
+
+
+# What a report says of a path: a leaf's facts, or words for a container or an unusable leaf.
+_Entry = _Leaf | _Other | str
 
 
 class Pairing:
@@ -43,13 +53,17 @@ class Pairing:
     tensors: list[Tensor]
     #: By rank, then by leaf.
     shapes: list[list[Shape]]
+    #: The leaves that are neither tensors nor arrays. Every rank has them at the same paths.
+    others: dict[Path, Any]
 
     def __init__(self, peers: Peers, arguments: str, data: Any, rule: Rule) -> None:
-        self._peers, self._rule = peers, rule
+        self._peers, self._rule, self.others = peers, rule, {}
         self._order: list[int] | None = None
+        #: By leaf, unless all are ordinary tensors: a tensor, what is wrong with it, or None.
+        self._views: list[Tensor | str | None] | None = None
         failure, facts = None, None
         try:
-            self._tree = Tree(data)
+            self._tree = Tree(data, rule.is_column)
             facts = self._inspect()
         except Exception as error:
             failure = error
@@ -58,59 +72,79 @@ class Pairing:
                 peers.compare(arguments, failure, failure is None and self._report())
             )
 
-    def rebuild(self, results: Sequence[Any]) -> Any:
-        """The caller's structure, around a result for each of `tensors`."""
-        return self._tree.rebuild(
-            results if self._order is None else [results[index] for index in self._order]
+    def share_others(self, is_sent: Callable[[Any], bool]) -> dict[Path, list[Any]]:
+        """Every rank's leaf at each path of `others` at which all of them send theirs."""
+        if not self.others:
+            return {}
+        sent = self._peers.share({path: x for path, x in self.others.items() if is_sent(x)})
+        paths = (path for path in sent[0] if all(path in of_rank for of_rank in sent))
+        return {path: [of_rank[path] for of_rank in sent] for path in paths}
+
+    def rebuild(self, results: Sequence[Any], others: Mapping[Path, Any] = {}) -> Any:
+        """The caller's structure, around a result for each of `tensors`, and for some `others`."""
+        tree = self._tree
+        results = results if self._order is None else [results[index] for index in self._order]
+        if self._views is None:
+            return tree.rebuild(results)
+        remaining = iter(results)
+        return tree.rebuild(
+            others.get(path, leaf) if view is None else _restore(leaf, view, next(remaining))
+            for path, leaf, view in zip(tree.paths(), tree.leaves, self._views, strict=True)
         )
 
     def _inspect(self) -> object:
         """Facts that are equal where leaves pair up by position, or None if a leaf is unusable."""
-        leaves = self._tree.leaves
+        leaves, kinds = self._tree.leaves, None
         if not _all_ordinary(leaves, self._rule.in_place):
-            if any(flaw(leaf, self._rule.in_place) for leaf in leaves):
+            self._views = views = [_view(leaf, self._rule.in_place) for leaf in leaves]
+            if any(isinstance(view, str) for view in views):
                 return None
-            leaves = [plain(leaf) for leaf in leaves]
+            kinds = [view is None for view in views]
+            rows = zip(self._tree.paths(), leaves, kinds, strict=True)
+            self.others = {path: leaf for path, leaf, is_other in rows if is_other}
+            leaves = [view for view in views if view is not None]
         shapes: list[Shape] = [leaf.shape for leaf in leaves]
         self.tensors, self.shapes = leaves, [shapes] * self._peers.size
         devices = [leaf.device for leaf in leaves]
         wires = {device: self._peers.wire(device).type for device in set(devices)}
         routes = set(wires.values())
         routing = list(routes) if len(routes) == 1 else [wires[device] for device in devices]
+        dtypes = [leaf.dtype for leaf in leaves]
         # Unlike a string's, the hash of integers is the same in every process.
-        return self._tree.outline, [leaf.dtype for leaf in leaves], hash(tuple(shapes)), routing
+        return self._tree.outline, self.others and kinds, dtypes, hash(tuple(shapes)), routing
 
     def _report(self) -> dict[Path, _Entry]:
-        leaves = iter(self._tree.leaves)
-        return {
-            path: f"a {kind}" if kind else self._describe(next(leaves))
-            for path, kind in self._tree.walk()
-        }
+        leaves = self._tree.leaves
+        entries = map(self._describe, leaves, self._views or leaves)
+        return {path: f"a {kind}" if kind else next(entries) for path, kind in self._tree.walk()}
 
-    def _describe(self, leaf: Any) -> _Entry:
-        return flaw(leaf, self._rule.in_place) or _Leaf(
-            leaf.dtype, tuple(leaf.shape), self._peers.wire(leaf.device).type
-        )
+    def _describe(self, leaf: Any, view: Tensor | str | None) -> _Entry:
+        if isinstance(view, Tensor):
+            return _Leaf(view.dtype, tuple(view.shape), self._peers.wire(view.device).type)
+        return view or _Other(show_leaf(leaf))
 
     def _pair_by_path(self, reports: list[dict[Path, _Entry]]) -> None:
         peers = self._peers
         columns: dict[Path, list[_Leaf]] = {}
         for path in dict.fromkeys(path for report in reports for path in report):
             entries = [report.get(path, "nothing") for report in reports]
+            if all(isinstance(entry, _Other) for entry in entries):
+                continue
             if entries.count(entries[0]) < len(entries):
                 entries = self._reconcile(path, entries)
             if isinstance(entries[0], _Leaf):
                 columns[path] = entries  # type: ignore[assignment]
-        own_paths = self._tree.paths()
-        for path, leaf in zip(own_paths, self._tree.leaves, strict=True):
-            if path not in columns:
-                text = f"{show_path(path)} is {flaw(leaf, self._rule.in_place)}"
+        own: dict[Path, Tensor] = {}
+        for path, view in zip(self._tree.paths(), self._views or self._tree.leaves, strict=True):
+            if isinstance(view, str):
+                text = f"{show_path(path)} is {view}"
                 raise TypeError(f"{peers.name} takes dense tensors, but on every rank {text}")
-        own = dict(zip(own_paths, self.tensors, strict=True))
+            if view is not None:
+                own[path] = view
         self.tensors = [self._fit(own[path], row[peers.rank]) for path, row in columns.items()]
         self.shapes = [[row[rank].shape for row in columns.values()] for rank in range(peers.size)]
         places = {path: place for place, path in enumerate(columns)}
-        self._order = [places[path] for path in own_paths]
+        self._order = [places[path] for path in own]
 
     def _reconcile(self, path: Path, entries: list[_Entry]) -> list[_Entry]:
         """Entries that differ only as the rule allows, with the blanks filled in."""
@@ -126,18 +160,39 @@ class Pairing:
         raise self._peers.mismatch(subject, [_show(entry) for entry in entries])
 
     def _fit(self, tensor: Tensor, agreed: _Leaf) -> Tensor:
-        if tensor.shape != (0,) or self._describe(tensor) == agreed:
+        if tensor.shape != (0,) or self._describe(tensor, tensor) == agreed:
             return tensor
         same_wire = self._peers.wire(tensor.device).type == agreed.wire
         device = tensor.device if same_wire else self._peers.own_device(agreed.wire)
         return torch.empty(agreed.shape, dtype=agreed.dtype, device=device)
 
 
-def flaw(leaf: Any, in_place: bool = False) -> str | None:
-    """What a leaf is, if it is not a tensor that can travel."""
+def _view(leaf: Any, in_place: bool) -> Tensor | str | None:
+    if not is_dense(leaf):
+        return None
+    try:
+        tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, in_place)
+    except (TypeError, ValueError) as error:
+        return str(error)
+    return flaw(tensor, in_place) or plain(tensor)
+
+
+def _restore(leaf: Any, view: object, result: Any) -> Any:
+    """A result, or a list of them, in the leaf's own type."""
+    if isinstance(leaf, Tensor):
+        return result
+    if isinstance(result, list):
+        return [like(leaf, each) for each in result]
+    return leaf if result is view else like(leaf, result)
+
+
+def show_leaf(leaf: Any) -> str:
+    return "None" if leaf is None else f"{reprlib.repr(leaf)}, of type {type(leaf).__name__}"
+
+
+def flaw(leaf: Tensor, in_place: bool = False) -> str | None:
+    """What a tensor is, if it cannot travel."""
     kind = type(leaf)
-    if not isinstance(leaf, Tensor):
-        return "None" if leaf is None else f"{reprlib.repr(leaf)}, of type {kind.__name__}"
     if kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {kind.__name__}, which has no memory of its own; unwrap it"
     if leaf.layout is not torch.strided or leaf.is_nested or leaf.is_quantized:
@@ -156,7 +211,7 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def _all_ordinary(leaves: list[Any], in_place: bool) -> bool:
-    """A quick sign that no leaf has a `flaw`. False proves nothing."""
+    """A quick sign that all are tensors without a `flaw`. False proves nothing."""
     try:
         return (
             PLAIN_TENSORS.issuperset(map(type, leaves))
@@ -171,7 +226,7 @@ def _all_ordinary(leaves: list[Any], in_place: bool) -> bool:
 
 
 def _show(entry: _Entry) -> str:
-    if isinstance(entry, str):
-        return entry
+    if not isinstance(entry, _Leaf):
+        return entry if isinstance(entry, str) else entry.text
     place = "" if entry.wire == "cpu" else f" on {entry.wire}"
     return f"{str(entry.dtype).removeprefix('torch.')} of shape {entry.shape}{place}"

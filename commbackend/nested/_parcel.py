@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.tree import Tree, show_path
 from ._pairing import Shape, flaw, plain
 from ._peers import Peers
-from ._tree import Tree, show_path
 
 
 class _Block(NamedTuple):

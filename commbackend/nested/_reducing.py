@@ -1,5 +1,6 @@
 """`reduce`, and the dtypes that its arithmetic needs."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,9 @@ from commbackend import ReduceOp
 from commbackend.plugin import one_of
 
 from .._api.world import GroupLike
+from .._base.tree import Path, show_path
 from ._buckets import BUCKET_BYTES, lanes, plan, unpack
+from ._leaves import is_column, is_dense, is_number
 from ._pairing import Pairing, Rule
 from ._peers import Peers, collective
 
@@ -20,6 +23,8 @@ _OPS = {
     "min": ReduceOp.MIN,
     "none": None,
 }
+# A list of numbers is reduced entry by entry.
+_RULE = Rule(is_column=lambda value: is_column(value, lambda x: is_dense(x) or is_number(x)))
 
 
 @collective
@@ -30,13 +35,14 @@ def reduce(
     """New tensors that hold the ranks' sum, mean, max or min (or with "none", this rank's value).
 
     They are multiplied by `scale`. A mean or a scale makes integers floats of the default dtype.
+    Python numbers are reduced too, and other leaves stay as they are.
     """
     try:
         reduction = one_of(*_OPS)(str(reduction))
     except ValueError as error:
         raise ValueError(f"reduction: {error}") from None
     peers, op, scale = Peers("reduce", group), _OPS[reduction], float(scale)
-    pairing = Pairing(peers, f"{reduction}, scale={scale}", tensor, Rule())
+    pairing = Pairing(peers, f"{reduction}, scale={scale}", tensor, _RULE)
     count = peers.size if reduction == "mean" else 1
     tensors, shapes = pairing.tensors, pairing.shapes[0]
     results: list[Any] = [None] * len(tensors)
@@ -53,7 +59,33 @@ def reduce(
                 peers.all_reduce(flat, op)
             _rescale(flat, scale, count / headroom)
             unpack(flat.to(final), bucket.parts(results))
-    return pairing.rebuild(results)
+    numbers = _reduce_numbers(peers, pairing, op)
+    return pairing.rebuild(
+        results, {path: _scale(x, scale, reduction, count) for path, x in numbers}
+    )
+
+
+def _reduce_numbers(
+    peers: Peers, pairing: Pairing, op: ReduceOp | None
+) -> Iterator[tuple[Path, Any]]:
+    """In Python and in rank order, so that they are exact, and an int can meet a float."""
+    own = {path: leaf for path, leaf in pairing.others.items() if is_number(leaf)}
+    shared = peers.share(own) if pairing.others else []
+    for path in dict.fromkeys(path for of_rank in shared for path in of_rank):
+        values = [of_rank.get(path) for of_rank in shared]
+        if any(value is None for value in values):
+            shown = ["no number" if value is None else "a number" for value in values]
+            raise peers.mismatch(f"the ranks differ at {show_path(path)}", shown)
+        if op in (ReduceOp.MAX, ReduceOp.MIN):
+            pick = max if op is ReduceOp.MAX else min
+            yield path, next((value for value in values if value != value), pick(values))
+        else:
+            yield path, sum(values) if op else own[path]
+
+
+def _scale(number: Any, scale: float, reduction: str, count: int) -> Any:
+    number = number / count if reduction == "mean" else number
+    return number if scale == 1 else number * scale
 
 
 def _dtypes(dtype: torch.dtype, sums: bool, scales: bool) -> tuple[torch.dtype, torch.dtype]:

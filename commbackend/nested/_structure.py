@@ -9,7 +9,9 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from ._tree import Path, Skipped, Tree, show_path
+from .._base.buffers import as_tensor, is_array, like
+from .._base.tree import Path, Skipped, Tree, show_path
+from ._leaves import is_column, is_dense, is_hollow, join_columns
 
 P = ParamSpec("P")
 
@@ -24,6 +26,10 @@ class TensorInformation:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor)
+
+
+def _as_tensor(leaf: Any) -> Tensor:
+    return leaf if isinstance(leaf, Tensor) else as_tensor(leaf)
 
 
 def recursively_apply(
@@ -101,15 +107,15 @@ def initialize_tensors(data_structure: Any) -> Any:
 
 
 def find_batch_size(data: Any) -> int:
-    """The length of the first leaf, which must be a tensor."""
+    """The length of the first leaf, which must be a tensor or an array."""
     tree = Tree(data)
     if not tree.leaves:
         raise ValueError(f"an empty {type(data).__name__} has no batch size")
     first = tree.leaves[0]
-    if _is_tensor(first) and first.dim():
-        return int(first.size(0))
+    if (is_sized := _is_tensor(first) or is_array(first)) and first.ndim:
+        return int(first.shape[0])
     where = f"the first leaf, {show_path(tree.paths()[0])},"
-    if _is_tensor(first):
+    if is_sized:
         raise ValueError(f"{where} is a 0-dim tensor, which has no batch size")
     raise TypeError(f"{where} is of type {type(first).__name__}; only a tensor has a batch size")
 
@@ -135,8 +141,8 @@ def slice_tensors(
 
 
 def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
-    """Joins the tensors that like structures have at the same path."""
-    trees = [Tree(entry) for entry in data]
+    """Joins the tensors that like structures have at the same path, as `gather` would."""
+    trees = [Tree(entry, is_column) for entry in data]
     if not trees:
         raise ValueError("concatenate needs at least one structure")
     first = dict(trees[0].walk())
@@ -153,14 +159,16 @@ def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _join(parts: list[Any], dim: int, path: Path) -> Any:
-    if len(parts) == 1 and not _is_tensor(parts[0]):
-        return parts[0]
+    if not any(map(is_dense, parts)):
+        if len(parts) == 1 or all(part is None for part in parts) or all(map(is_hollow, parts)):
+            return parts[0]
+        return join_columns(parts) if all(map(is_column, parts)) else parts
     for index, part in enumerate(parts):
-        if not _is_tensor(part):
+        if not is_dense(part):
             where = f"{show_path(path)} of entry {index}"
             raise TypeError(f"concatenate takes tensors, but {where} is {type(part).__name__}")
     try:
-        return torch.cat(parts, dim)
+        return like(parts[0], torch.cat([*map(_as_tensor, parts)], dim))
     except (RuntimeError, IndexError) as error:
         raise type(error)(f"concatenate failed at {show_path(path)}: {error}") from None
 
@@ -169,16 +177,18 @@ def pad_input_tensors(tensor: Any, batch_size: int, num_processes: int, dim: int
     """Repeats each tensor's last entry on `dim` until the batch divides among the processes."""
     if num_processes < 1:
         raise ValueError(f"num_processes must be at least 1, not {num_processes}")
-    tree, missing, results = Tree(tensor), -batch_size % num_processes, []
+    tree, missing, results = Tree(tensor, is_column), -batch_size % num_processes, []
     for path, leaf in zip(tree.paths(), tree.leaves, strict=True):
-        if not _is_tensor(leaf):
-            kind = type(leaf).__name__
-            raise TypeError(f"pad_input_tensors takes tensors, but {show_path(path)} is {kind}")
-        if not -leaf.dim() <= dim < leaf.dim() or leaf.size(dim) != batch_size:
-            text = f"{show_path(path)} has shape {tuple(leaf.shape)}"
-            raise ValueError(f"{text}, which is no batch of {batch_size} on dim {dim}")
-        repeats = [leaf.narrow(dim, -1, 1) for _ in range(missing)]
-        results.append(torch.cat([leaf, *repeats], dim))
+        if is_dense(leaf):
+            own = _as_tensor(leaf)
+            if not -own.dim() <= dim < own.dim() or own.size(dim) != batch_size:
+                text = f"{show_path(path)} has shape {tuple(own.shape)}"
+                raise ValueError(f"{text}, which is no batch of {batch_size} on dim {dim}")
+            repeats = [own.narrow(dim, -1, 1) for _ in range(missing)]
+            leaf = like(leaf, torch.cat([own, *repeats], dim))
+        elif is_column(leaf) and not is_hollow(leaf) and len(leaf) == batch_size:
+            leaf = join_columns([leaf, *[leaf[-1:]] * missing])
+        results.append(leaf)
     return tree.rebuild(results)
 
 

@@ -5,6 +5,7 @@ import collections
 import copy
 import dataclasses
 import functools
+import operator
 import pickle
 import random
 import traceback
@@ -12,14 +13,16 @@ import types
 import warnings
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+from foreign_buffer import Foreign
 from torch import tensor
 
 import commbackend as cb
 from commbackend import nested
+from commbackend._base.tree import Tree
 from commbackend.nested import _broadcasting, _gathering, _reducing
-from commbackend.nested._tree import Tree
 
 SIZE = 3
 CASES = {}
@@ -65,7 +68,8 @@ def same(actual, expected):
             assert one.dtype == other.dtype, (one, other)
             assert torch.equal(one, other), (one, other)
         else:
-            assert one == other, (one, other)
+            assert getattr(one, "dtype", None) == getattr(other, "dtype", None), (one, other)
+            assert np.array_equal(one, other), (one, other)
 
 
 @case
@@ -76,6 +80,66 @@ def uneven_gather(rank):
     same(nested.gather(tensor([0, [1, 2], []][rank])), tensor([0, 1, 2]))
     same(nested.gather(torch.ones(2, 0)), torch.ones(6, 0))
     same(nested.gather({"x": tensor(rank), "e": []}), {"x": tensor([0, 1, 2]), "e": []})
+
+
+@case
+def a_batch_with_text(rank):
+    cache = types.SimpleNamespace(keys=torch.ones(rank), unpicklable=lambda: 0)
+    rows = {"ids": torch.arange(rank), "text": ["a"] * rank, "words": [["b"] * rank] * rank}
+    rows |= {"names": ("c",) * rank, "labels": np.array(["d"] * rank, str)}
+    batch = {
+        **rows,
+        "loss": rank + 0.5,
+        "mask": None,
+        "note": ["x", None, "z"][rank],
+        "cache": cache,
+    }
+    joined = {
+        "ids": tensor([0, 0, 1]),
+        "text": ["a"] * 3,
+        "words": [["b"], ["b", "b"], ["b", "b"]],
+        "names": ("c",) * 3,
+        "labels": np.array(["d"] * 3),
+    }
+    others = {"loss": [0.5, 1.5, 2.5], "mask": None, "note": ["x", None, "z"], "cache": cache}
+    same(nested.gather(batch), joined | others)
+    lists = nested.all_gather(batch)
+    same(lists["text"], [[], ["a"], ["a", "a"]])
+    same({key: lists[key] for key in others}, others)
+    assert (nested.gather_to(batch, 1) is None) == (rank != 1)
+    same(nested.pad_across_processes(batch), batch | {"ids": tensor([0, rank // 2])})
+    del batch["ids"]
+    same(nested.reduce(batch), batch | {"loss": 1.5})
+    result = nested.broadcast({"text": ["a"] * rank, "n": rank, "o": {rank}, "t": tensor(rank)}, 2)
+    same(result, {"text": ["a", "a"], "n": 2, "o": {2}, "t": tensor(2)})
+
+
+@case
+def numbers_keep_their_type(rank):
+    same(nested.reduce({"loss": rank + 0.5}, "mean"), {"loss": 1.5})
+    same(nested.reduce([2**70 + rank, rank and 0.25, rank > 0], "sum"), [3 * 2**70 + 3, 0.5, 2])
+    same(nested.reduce([rank, np.float32(rank)], "mean", 2), [2.0, np.float32(2)])
+    same(nested.reduce([rank, -rank], "max"), [2, 0])
+    same(nested.reduce(rank, "none"), rank)
+    assert np.isnan(nested.reduce(float("nan") if rank == 1 else 0.0, "min"))
+    with raises(cb.MismatchError, match="rank 1: no number"):
+        nested.reduce({"loss": None if rank == 1 else 1.0})
+
+
+@case
+def arrays_come_back_as_arrays(rank):
+    same(nested.reduce({"loss": np.array([rank + 0.5])}, "mean"), {"loss": np.array([1.5])})
+    same(nested.gather([np.arange(rank), tensor(rank)]), [np.array([0, 0, 1]), tensor([0, 1, 2])])
+    same(nested.all_gather(np.arange(rank)[::-1]), [np.arange(r)[::-1] for r in range(3)])
+    same(nested.pad_across_processes(np.ones(rank, bool)), np.arange(2) < rank)
+    same(nested.reduce(Foreign(np.ones(1, np.int8)), "sum"), tensor([3], dtype=torch.int8))
+    grid = np.full((2, 2), rank)
+    data = [grid[:, 0], Foreign(grid[:1, 1])]
+    assert all(map(operator.is_, nested.broadcast(data, 1), data))
+    assert grid.tolist() == [[1, 1], [1, rank]]
+    grid.flags.writeable = rank != 2
+    with raises(cb.MismatchError, match="rank 2: a read-only array"):
+        nested.broadcast(grid)
 
 
 @case
@@ -120,8 +184,8 @@ def differences_name_the_path_and_each_value(rank):
             assert caught.value.ranks == (1,)
     with raises(cb.MismatchError, match=r"data\[0\]"):
         nested.gather([[], t] if rank else [t, []])
-    with raises(TypeError, match=r"on every rank data\[1\] is 'text'"):
-        nested.gather([t, "text"])
+    with raises(TypeError, match=r"on every rank data\[1\] is a sparse"):
+        nested.gather([t, t.to_sparse()])
     with raises(cb.MismatchError, match="rank 0: an expanded tensor"):
         nested.broadcast([t, t.clone() if rank else tensor(1.0).expand(2, 2)])
 

@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import tensor
@@ -27,6 +28,32 @@ class Attributes(dict):
         self.__dict__ = self
 
 
+class Keywords(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Settings(dict):
+    """It would take a dict of items for its name, and be left empty."""
+
+    __getattr__ = dict.__getitem__
+
+    def __init__(self, name=None, **items):
+        super().__init__(items)
+
+
+class Mirrored(collections.OrderedDict):
+    def __init__(self, name, a):
+        super().__init__(a=a)
+        self.name, self.a = name, a
+
+
+class Spread(tuple):
+    def __new__(cls, *entries):
+        return super().__new__(cls, entries)
+
+
 class Wrapper(collections.abc.MutableMapping):
     def __init__(self, items):
         self.inner = dict(items)
@@ -47,7 +74,19 @@ class Wrapper(collections.abc.MutableMapping):
         return len(self.inner)
 
 
+class NamedWrapper(Wrapper):
+    def __init__(self, name, items=()):
+        super().__init__(items)
+        self.name = name
+
+
 CONTAINERS = {
+    "keywords": lambda x: Keywords(a=x, b=2),
+    "settings": lambda x: Settings(a=x),
+    "mirrored": lambda x: Mirrored("name", x),
+    "spread": lambda x: Spread(x, 2),
+    "named wrapper": lambda x: NamedWrapper("name", {"a": x}),
+    "ChainMap": lambda x: collections.ChainMap({"a": x}, {"b": x}),
     "list": lambda x: [x, "other"],
     "tuple": lambda x: (x, None),
     "namedtuple": lambda x: Point(x, 3),
@@ -77,6 +116,10 @@ def test_containers_keep_their_type_and_the_input_stays(make):
 def test_containers_keep_their_other_state():
     assert nested.listify(collections.defaultdict(list, a=tensor(1))).default_factory is list
     assert nested.listify(Attributes({"a": tensor([1])})).a == [1]
+    moved = nested.send_to_device(Keywords(a=tensor(1), b=2), "meta")
+    assert (type(moved), moved.a is moved["a"], moved.a.is_meta, moved.b) == (Keywords, 1, 1, 2)
+    mirrored = nested.listify(Mirrored("name", tensor([1])))
+    assert (mirrored.name, mirrored.a) == ("name", [1])
     state = torch.nn.Linear(1, 1).state_dict()
     assert nested.copy_structure(state)._metadata == state._metadata
 
@@ -98,6 +141,15 @@ def test_transformers_containers():
         assert type(result) is Output
         assert list(result) == [field]
         assert getattr(result, field).dtype == result[field].dtype == torch.float32
+
+    cache = transformers.DynamicCache()
+    cache.update(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 1), 0)
+    output = transformers.modeling_outputs.CausalLMOutputWithPast(
+        loss=tensor(1.0), logits=torch.ones(1, 2), past_key_values=cache
+    )
+    gathered = nested.gather(output)
+    assert (type(gathered), gathered.loss.shape) == (type(output), (1,))
+    assert gathered.past_key_values is cache
 
 
 def test_arguments_and_results_are_accelerates():
@@ -162,7 +214,17 @@ def test_concatenate_pairs_by_key():
     with pytest.raises(ValueError, match=r"data\['b'\]"):
         nested.concatenate([{"a": tensor([1])}, parts[0]])
     with pytest.raises(TypeError, match=r"data\[0\] of entry 1 is str"):
-        nested.concatenate([[tensor([1])], ["x"]])
+        nested.concatenate([{0: tensor([1])}, {0: "x"}])
+
+
+def test_batches_with_arrays_and_text():
+    batch = {"ids": np.arange(3), "text": [*"abc"], "mask": None, "epoch": 1}
+    assert nested.find_batch_size(batch) == 3
+    padded, twice = nested.pad_input_tensors(batch, 3, 2), nested.concatenate([batch, batch])
+    assert (type(padded["ids"]), padded.pop("ids").tolist()) == (np.ndarray, [0, 1, 2, 2])
+    assert padded == {"text": [*"abcc"], "mask": None, "epoch": 1}
+    assert (type(twice["ids"]), twice.pop("ids").tolist()) == (np.ndarray, [0, 1, 2] * 2)
+    assert twice == {"text": [*"abcabc"], "mask": None, "epoch": [1, 1]}
 
 
 @pytest.mark.parametrize(("batch", "processes", "rows"), [(8, 4, 8), (6, 4, 8), (100, 4, 100)])
@@ -219,8 +281,11 @@ def test_a_lone_process_needs_no_init():
     assert (cb.is_distributed(), cb.is_main_process(), cb.is_local_main_process()) == (0, 1, 1)
     with cb.zero_first():
         assert not cb.is_initialized()
-    with pytest.raises(TypeError, match=r"data\[0\] is None"):
-        nested.gather([None])
+    assert nested.gather({"text": ["a"], "n": 1, "no": None}) == {
+        "text": ["a"],
+        "n": [1],
+        "no": None,
+    }
     with pytest.raises(ValueError, match="from_process is rank 1"):
         nested.broadcast(x, 1)
 

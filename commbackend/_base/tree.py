@@ -3,15 +3,14 @@
 torch's pytree matches exact types, so it takes a BatchEncoding or a dataclass for a leaf.
 """
 
-import contextlib
-import copy
 import dataclasses
 import itertools
-from collections import UserDict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from .containers import refill
 
 MAX_DEPTH = 100
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -129,30 +128,4 @@ def _rebuild(node: _Node, leaves: Iterator[Any]) -> Any:
         ]
     else:
         children = list(itertools.islice(leaves, len(keys)))
-    if isinstance(old, Mapping):
-        return _like_mapping(old, dict(zip(keys, children, strict=True)))
-    if isinstance(old, tuple):
-        return getattr(type(old), "_make", type(old))(children)
-    # A copy keeps the other attributes, and needs no knowledge of the constructor.
-    new = copy.copy(old)
-    if isinstance(old, list):
-        new[:] = children
-    else:
-        for name, child in zip(keys, children, strict=True):
-            object.__setattr__(new, str(name), child)  # it may be frozen
-    return new
-
-
-def _like_mapping(old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    kind: Any = type(old)
-    if kind is dict:
-        return items
-    # A copy keeps a default_factory, a state dict's _metadata and a tokenizer's encodings. Only
-    # these two promise that it does not share its items with the original.
-    if isinstance(old, dict | UserDict) and getattr(old, "__dict__", None) is not old:
-        with contextlib.suppress(Exception):  # read-only mappings refuse in many ways
-            new = copy.copy(old)
-            for key, value in items.items():
-                new[key] = value
-            return new
-    return kind(items)
+    return refill(old, keys, children)
