@@ -45,6 +45,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--rounds", parse_count, "3", "N", "runs of each case, with new random arguments"),
         ("--max-bytes", parse_size, "4MiB", "SIZE", "where the sweep over sizes ends"),
         ("--seed", parse_whole, "0", "N", "of the random arguments"),
+        (
+            "--tolerance",
+            float,
+            "0",
+            "X",
+            "for a lossy backend: floats may be off by X(1 + |value|)",
+        ),
         ("--timeout", parse_duration, "30s", "TIME", "how long a call may wait for a peer"),
     ):
         parser.add_argument(
@@ -58,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    names = ("ops", "dtypes", "rounds", "max_bytes", "seed")
+    names = ("ops", "dtypes", "rounds", "max_bytes", "seed", "tolerance")
     choices = {name: getattr(arguments, name) for name in names}
     try:
         Plan.of(**choices)

@@ -27,13 +27,16 @@ class Round:
     seed: str
     dtypes: Sequence[torch.dtype]
     max_bytes: int
+    tolerance: float
     transfers_work: bool
     _trials: int = field(default=0, init=False)
 
     def trial(self, **options: Any) -> Trial:
         self._trials += 1
         seed = f"{self.seed}/{self._trials}"
-        return Trial(self.group, self.findings, seed, self.dtypes, self.max_bytes, **options)
+        return Trial(
+            self.group, self.findings, seed, self.dtypes, self.max_bytes, self.tolerance, **options
+        )
 
     def start(self, operation: Operation, **options: Any) -> Trial:
         trial = self.trial(**options)

@@ -35,12 +35,13 @@ def check_backend(
     max_bytes: int | str = "4MiB",
     seed: int = 0,
     timeout: Timeout = 30,
+    tolerance: float = 0.0,
 ) -> Report:
     """Starts `world_size` ranks on the config string `backend`, and runs `check_group` on them.
 
     `timeout` is how long one call may wait for a peer.
     """
-    plan = Plan.of(ops, dtypes, rounds, max_bytes, seed)
+    plan = Plan.of(ops, dtypes, rounds, max_bytes, seed, tolerance)
     args = (plan, parse_duration(timeout))
     return run_ranks(_check_world, world_size, backend, args=args, timeout=_JOB_SECONDS)[0]
 
@@ -53,13 +54,15 @@ def check_group(
     rounds: int = 3,
     max_bytes: int | str = "4MiB",
     seed: int = 0,
+    tolerance: float = 0.0,
 ) -> Report:
     """Checks `group` against a single-process reference. Every member calls this together.
 
     `ops` and `dtypes` choose a part of the suite. Each case runs `rounds` times with new random
     arguments. If a call raises, `group` is aborted, and the suite goes on in a new group.
+    For a lossy backend, a float result may be off by `tolerance` times one plus its magnitude.
     """
-    return _Suite(resolve(group), Plan.of(ops, dtypes, rounds, max_bytes, seed)).run()
+    return _Suite(resolve(group), Plan.of(ops, dtypes, rounds, max_bytes, seed, tolerance)).run()
 
 
 def _check_world(plan: "Plan", timeout: float) -> Report:
@@ -73,14 +76,21 @@ class Plan:
     rounds: int
     max_bytes: int
     seed: int
+    tolerance: float
 
     @classmethod
-    def of(cls, ops: Any, dtypes: Any, rounds: int, max_bytes: int | str, seed: int) -> "Plan":
+    def of(
+        cls, ops: Any, dtypes: Any, rounds: int, max_bytes: int | str, seed: int, tolerance: float
+    ) -> "Plan":
+        if not 0 <= tolerance < 1:
+            raise ValueError(f"tolerance must be from 0 to below 1, not {tolerance}")
         if rounds < 1:
             raise ValueError(f"rounds must be at least 1, not {rounds}")
         named = {dtype_name(dtype): dtype for dtype in DTYPES}
         chosen = [named[name] for name in _choose("dtype", dtypes, named)]
-        return cls(_choose("op", ops, CASES), chosen, rounds, parse_size(max_bytes), seed)
+        return cls(
+            _choose("op", ops, CASES), chosen, rounds, parse_size(max_bytes), seed, tolerance
+        )
 
     def cells(self, group: Backend) -> Iterator[tuple[str, torch.dtype | None]]:
         for name in self.ops:
@@ -163,9 +173,8 @@ class _Suite:
         plan, transfers = self._plan, "p2p" not in self._unsupported
         dtypes = [dtype] if dtype else plan.dtypes
         for index in range(plan.rounds if case.repeats else 1):
-            case.run(
-                Round(self._group, findings, f"{seed}/{index}", dtypes, plan.max_bytes, transfers)
-            )
+            limits = plan.max_bytes, plan.tolerance
+            case.run(Round(self._group, findings, f"{seed}/{index}", dtypes, *limits, transfers))
 
     def _compare(self, cell: str, answer: Mapping[str, Any]) -> dict[int, Any]:
         """Every member's answer, by global rank."""

@@ -17,9 +17,15 @@ Shape = tuple[int, ...]
 
 
 class Samples:
-    """`odd_floats` allows NaN, infinities and any bit pattern, which only host memory must keep."""
+    """`odd_floats` allows NaN, infinities and any bit pattern, which only host memory must keep.
 
-    def __init__(self, choices: random.Random, dtype: torch.dtype, odd_floats: bool) -> None:
+    For a `lossy` backend, floats are all of the order of 1.
+    """
+
+    def __init__(
+        self, choices: random.Random, dtype: torch.dtype, odd_floats: bool, lossy: bool = False
+    ) -> None:
+        self._lossy = lossy
         self._choices, self._dtype, self._odd_floats = choices, dtype, odd_floats
         self._generator = torch.Generator().manual_seed(choices.getrandbits(63))
 
@@ -35,6 +41,7 @@ class Samples:
         rounds_off = False
         if dtype.is_floating_point or dtype.is_complex:
             rounds_off = self._choices.random() < 0.4 or 2 / torch.finfo(dtype).eps < ranks
+            rounds_off |= self._lossy
             wide = self._normal(ranks, count) if rounds_off else self._exact(ranks, count, op)
             if rounds_off and op is ReduceOp.PRODUCT:
                 wide = 1 + wide / (2 * ranks)

@@ -37,6 +37,7 @@ class Trial:
         seed: str,
         dtypes: Sequence[torch.dtype],
         max_bytes: int,
+        tolerance: float,
         *,
         op: ReduceOp | None = None,
         shape: Shape | None = None,
@@ -51,7 +52,9 @@ class Trial:
         self._findings, self._seed, self._shape = findings, seed, shape
         self._max_count = max(1, max_bytes // self.dtype.itemsize // group.size)
         flagged = choices.random() < 0.25  # negating a NaN can change its other bits
-        self.samples = Samples(choices, self.dtype, group.device.type == "cpu" and not flagged)
+        self._tolerance = tolerance
+        odd_floats = group.device.type == "cpu" and not flagged and not tolerance
+        self.samples = Samples(choices, self.dtype, odd_floats, lossy=bool(tolerance))
         traits = {"strided", "parameter", "inference", *["flagged"] * flagged}
         self._traits = frozenset(() if plain or has_lazy_tensors(group) else traits)
         self._layouts = random.Random(f"{seed}/{group.rank}")
@@ -97,11 +100,11 @@ class Trial:
 
     def output(self, expected: Tensor | Expected) -> Tensor:
         expected = Expected(expected) if isinstance(expected, Tensor) else expected
-        return self._place("an output", unlike(expected.values), expected, False)
+        return self._place("an output", unlike(expected.values), self._loosen(expected), False)
 
     def in_place(self, values: Tensor, expected: Expected, everywhere: bool = False) -> Tensor:
         """`everywhere`: all the ranks must end with the same bits."""
-        return self._place("the tensor", values, expected, everywhere)
+        return self._place("the tensor", values, self._loosen(expected), everywhere)
 
     def call(self, name: str, *args: Any, reduces: bool = False, **keywords: Any) -> None:
         """Runs the group's collective of that name, blocking or not."""
@@ -134,6 +137,13 @@ class Trial:
             if everywhere:
                 label = f"{self._name}, trial {self._seed}/{index} on {list(self.group.ranks)}"
                 self._findings.checksums[label] = checksum(values)
+
+    def _loosen(self, expected: Expected) -> Expected:
+        values, slack = expected
+        if not self._tolerance or not (values.is_floating_point() or values.is_complex()):
+            return expected
+        magnitude = values.abs() if values.is_complex() else values.double().abs()
+        return Expected(values, self._tolerance * (1 + magnitude) + (0 if slack is None else slack))
 
     def _place(self, role: str, values: Tensor, expected: Expected, everywhere: bool) -> Tensor:
         placed = Placed(values, self.group.device, self._layouts, self._traits)
