@@ -53,6 +53,7 @@ from ._api.groups import (
 from ._api.growth import grow, join
 from ._api.mesh import init_device_mesh
 from ._api.process import is_distributed, is_local_main_process, is_main_process, zero_first
+from ._api.replicas import check_replicas
 from ._api.switches import (
     all_gather_comm_off,
     all_reduce_comm_off,
@@ -113,6 +114,7 @@ __all__ = [
     "broadcast",
     "broadcast_comm_off",
     "broadcast_object_list",
+    "check_replicas",
     "coalescing_manager",
     "comm_cost",
     "comm_off",

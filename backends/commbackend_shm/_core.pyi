@@ -161,6 +161,8 @@ class NativePath:
         """Finishes the async collectives. It does not raise their failure."""
     def settle(self, start: int, end: int, writes: bool, /) -> None:
         """The same, up to the last one that writes to these addresses, or with `writes`, reads."""
+    def waits(self) -> list[tuple[str, float, list[int]]]:
+        """Each call that sleeps until a peer comes, its seconds, and the absent group ranks."""
     def open_block(self) -> None:
         """While `blocks` has one entry, this thread's blocking collectives are now queued."""
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:

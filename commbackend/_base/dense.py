@@ -1,5 +1,6 @@
 """Turns users' tensors, whatever their strides, flags and overlaps, into what primitives take."""
 
+import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -115,6 +116,14 @@ def fill(output: Tensor, input: Tensor) -> None:
 def view_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """`view`, which refuses an empty tensor."""
     return tensor.view(dtype) if tensor.numel() else tensor.new_empty(0, dtype=dtype)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """A dense tensor's contents without a copy, and without NumPy, which torch does not require."""
+    tensor = tensor.cpu()
+    array = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    array.owner = tensor  # type: ignore[attr-defined]
+    return memoryview(array)
 
 
 def equal_parts(tensor: Tensor, count: int) -> Sequence[Tensor]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from torch.distributed import Store
+from torch.distributed import PrefixStore, Store
 
 from .errors import ERROR_TYPES, CommError
 
@@ -22,6 +22,12 @@ def poll(done: Callable[[], bool], seconds: float) -> bool:
         time.sleep(pause)
         pause = min(pause * 1.5, 0.02)
     return True
+
+
+def unprefixed(store: Store) -> Store:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def read_present(store: Store, keys: Sequence[str]) -> list[Any]:

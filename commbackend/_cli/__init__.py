@@ -5,6 +5,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from commbackend_status import command as status
+
 from .. import CommError, __version__
 from . import bench, check, info, run
 from .usage import Parser, UsageError
@@ -14,6 +16,7 @@ SUBCOMMANDS = {
     "bench": bench,
     "check": check,
     "run": run,
+    "status": status,
 }
 
 
@@ -21,9 +24,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs the command line, and returns the exit status."""
     try:
         arguments = _parser().parse_args(argv)
-        status: int = arguments.run(arguments)
+        code: int = arguments.run(arguments)
         sys.stdout.flush()
-        return status
+        return code
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

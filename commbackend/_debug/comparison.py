@@ -1,6 +1,8 @@
 """Debug mode: the ranks compare each collective before any of them runs it."""
 
 import dataclasses
+import functools
+import hashlib
 import math
 import os
 import pickle
@@ -9,7 +11,6 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .._base.agreement import mismatch
@@ -21,9 +22,13 @@ from .._group.state import state_of
 from .._ops.call import Call
 from .._ops.moves import ALL_TO_ALL_SINGLE
 from .._ops.primitives import Primitives
-from .._runtime.observers import Observer
+from .._runtime.observers import Observer, Repeat
+from .blame import count_steps, first_not_finite
 
 Shape = tuple[int, ...]
+
+# A comparison opens with a digest from each rank. This one asks for the whole signatures.
+_NO_DIGEST = bytes(16)
 
 
 @dataclasses.dataclass
@@ -31,7 +36,6 @@ class Signature:
     """What one rank says about its call."""
 
     text: str
-    site: str | None
     #: What must be the same on every rank, by the name that a message gives it. None fits all.
     facts: dict[str, object]
     #: Where sizes may differ by rank: what it sends to each one, and expects from each one.
@@ -39,19 +43,25 @@ class Signature:
     expects: Sequence[Shape] = ()
     #: Whether it takes data in another shape than was sent, so that only sizes need fit.
     reshapes: bool = False
+    site: str | None = None
     not_finite: str | None = None
+
+    def digest(self) -> bytes:
+        if self.sends or self.not_finite:
+            return _NO_DIGEST
+        return hashlib.blake2b(repr(self.facts).encode(), digest_size=len(_NO_DIGEST)).digest()
 
 
 class DebugChecks(Observer):
     def __init__(self, compare_sites: bool, check_finite: bool) -> None:
         self._compare_sites, self._check_finite = compare_sites, check_finite
         self._signatures: weakref.WeakKeyDictionary[Call, Signature] = weakref.WeakKeyDictionary()
+        self.repeats = not check_finite
+        if check_finite:
+            count_steps()
 
     def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
-        signature = self._signatures[call] = _sign(group, call, call_site(sys._getframe()))
-        if self._compare_sites and signature.site:
-            # Hosts can keep the same program in different folders.
-            signature.facts["call site"] = os.path.basename(signature.site)
+        self._signatures[call] = self._at(_sign(group, call), call_site(sys._getframe()))
         # How a block fuses depends on all its calls, which the ranks have yet to compare.
         call.may_fuse = False
         return True
@@ -59,20 +69,48 @@ class DebugChecks(Observer):
     def begin(self, group: Primitives, call: Call) -> None:
         signature = self._signatures.pop(call)
         if self._check_finite and not call.off:
-            signature.not_finite = _first_not_finite(_sent_tensors(group, call))
+            signature.not_finite = first_not_finite(_sent_tensors(group, call))
         if call.family == "p2p":
-            signatures = {group.ranks[group.rank]: signature}
-        else:
-            signatures = dict(zip(group.ranks, _gather(group, call, signature), strict=True))
-        if error := _mismatch(group, signatures) or _bad_values(group, signatures):
-            state_of(group).health.fail_all(error)
-            state_of(group).health.raise_if_failed()
+            return _judge(group, {group.ranks[group.rank]: signature})
+        # With a backend per device, the ranks may even disagree on which one a call is for.
+        state = state_of(group)
+        if call.engine is (host := state.checks[call.name].engine([])):
+            return _compare(group, signature)
+        state.executor.schedulers[host].run(_compare, group, signature)
+
+    def repeat(self, group: Primitives, call: Call, run: Repeat) -> Repeat:
+        state, op, unplaced = state_of(group), call.op.name, _sign(group, call)
+        gather, health = state.gather_bytes, state.health
+
+        @functools.cache
+        def sign(site: str | None) -> tuple[Signature, bytes, list[bytes] | None]:
+            signature = self._at(unplaced, site)
+            digest = signature.digest()
+            return signature, digest, None if digest == _NO_DIGEST else [digest] * group.size
+
+        def compare_and_run(*arguments: Any) -> None:
+            signature, digest, agreed = sign(call_site(sys._getframe()))
+            try:
+                if (digests := gather(digest)) != agreed or digests is None:
+                    call = state.check(op, *arguments)
+                    health.guard(call, lambda: _compare(group, signature, digests))
+                run(*arguments)
+            except BaseException as error:  # the peers may have gone on to the call itself
+                health.abort_local(f"left {op} on {error!r}")
+                raise
+
+        return compare_and_run
+
+    def _at(self, signature: Signature, site: str | None) -> Signature:
+        # Hosts can keep the same program in different folders.
+        fact = {"call site": os.path.basename(site)} if self._compare_sites and site else {}
+        return dataclasses.replace(signature, site=site, facts=signature.facts | fact)
 
 
-def _sign(group: Primitives, call: Call, site: str | None) -> Signature:
+def _sign(group: Primitives, call: Call) -> Signature:
     facts: dict[str, object] = {"op": call.name}
     if call.internal:  # its sizes come from an exchange that has its own checks
-        return Signature(f"{call.name}()", site, facts)
+        return Signature(f"{call.name}()", facts)
     tensors = call.outputs if call.family == "scatter" else call.inputs or call.outputs
     root = call.global_root
     queue = state_of(group).open_queue()
@@ -101,7 +139,7 @@ def _sign(group: Primitives, call: Call, site: str | None) -> Signature:
     text += ", switched off" if call.off else ""
     text += f", call {place} of a coalescing block" if place else ""
     reshapes = bool(sends) and sends[group.rank] != expects[group.rank]
-    return Signature(text, site, facts, sends, expects, reshapes)
+    return Signature(text, facts, sends, expects, reshapes)
 
 
 def _parts(group: Primitives, call: Call) -> tuple[Sequence[Shape], Sequence[Shape]]:
@@ -131,22 +169,8 @@ def _sent_tensors(group: Primitives, call: Call) -> Sequence[Tensor]:
     return [] if receives_only else call.inputs
 
 
-def _first_not_finite(tensors: Sequence[Tensor]) -> str | None:
-    for number, tensor in enumerate(tensors):
-        if tensor.is_floating_point() or tensor.is_complex():
-            if dtype_name(tensor.dtype).endswith("_x2"):
-                continue  # packed 4-bit floats have neither NaN nor infinity
-            values = tensor.detach().float() if tensor.element_size() == 1 else tensor.detach()
-            bad = ~torch.isfinite(values)
-            if bad.any():
-                index = bad.nonzero()[0].tolist()
-                which = f" of tensor {number}" if len(tensors) > 1 else ""
-                return f"{values[tuple(index)].item()} at index {index}{which}"
-    return None
-
-
 class _DirectExchange(Exchange):
-    """For a call whose turn has come already. Its first frame is the same whatever the call."""
+    """For a call whose turn has come already."""
 
     def run(self, op: str, *arguments: Any) -> None:
         call = state_of(self.checks.group).check(op, *arguments, False, name=self.checks.name)
@@ -154,22 +178,20 @@ class _DirectExchange(Exchange):
             call.run()
 
 
-def _gather(group: Primitives, call: Call, own: Signature) -> list[Signature]:
-    signatures: list[Signature] = []
-    state = state_of(group)
+def _compare(group: Primitives, own: Signature, digests: list[bytes] | None = None) -> None:
+    """`digests` are given if they have been exchanged already."""
+    state, digest = state_of(group), own.digest()
+    exchange = _DirectExchange(state, "debug")
+    digests = digests or state.gather_bytes(digest) or exchange.gather_frames(digest)
+    if _NO_DIGEST in digests or len(set(digests)) > 1:
+        exchange.open(own)
+        _judge(group, dict(zip(group.ranks, map(pickle.loads, exchange.all_gather()), strict=True)))
 
-    def exchange() -> None:
-        frames = _DirectExchange(state, "debug")
-        frames.open(own)
-        signatures.extend(map(pickle.loads, frames.all_gather()))
 
-    # With a backend per device, the ranks may even disagree on which one a call is for.
-    host = state.checks[call.name].engine([])
-    if call.engine is host:
-        exchange()
-    else:
-        state.executor.schedulers[host].run(exchange)
-    return signatures
+def _judge(group: Primitives, signatures: Mapping[int, Signature]) -> None:
+    if error := _mismatch(group, signatures) or _bad_values(group, signatures):
+        state_of(group).health.fail_all(error)
+        state_of(group).health.raise_if_failed()
 
 
 def _mismatch(group: Primitives, signatures: Mapping[int, Signature]) -> CommError | None:

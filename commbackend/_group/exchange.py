@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base.agreement import require_same_call
+from .._base.dense import bytes_of
 from .._base.errors import CommError, MismatchError, PeerError
 from .._base.torch_internals import count_dispatch_modes, suspend_dispatch_modes
 from .._runtime.dispatcher import Dispatcher
@@ -57,7 +58,9 @@ class Exchange:
         self, value: Any, root: int = -1, count: int = -1, serialize: Callable[[Any], bytes] = dumps
     ) -> None:
         own = self._frame(value, root, count, serialize)
-        self._frames = frames = self._dispatcher.gate.all_gather_bytes(own) or self._gather(own)
+        self._frames = frames = self._dispatcher.gate.all_gather_bytes(own) or self.gather_frames(
+            own
+        )
         #: Each rank's, unless every payload fits its frame.
         self._lengths: Sequence[int] = ()
         same = own[_SAME_FROM:]
@@ -75,7 +78,7 @@ class Exchange:
         with self._committed():
             tensor = self._tensor(self._payload) if is_root else self._empty(self._lengths[root])
             self.run("broadcast", tensor, None, root)
-            return self._payload if is_root else _memory(tensor)
+            return self._payload if is_root else bytes_of(tensor)
 
     def all_gather(self) -> Sequence[Payload]:
         if not self._lengths:
@@ -83,7 +86,7 @@ class Exchange:
         with self._committed():
             outputs = [*map(self._empty, self._lengths)]
             self.run("all_gather", outputs, self._tensor(self._payload))
-            return [*map(_memory, outputs)]
+            return [*map(bytes_of, outputs)]
 
     def gather(self, root: int) -> Sequence[Payload]:
         if not self._lengths:
@@ -96,7 +99,7 @@ class Exchange:
         with self._committed():
             outputs = [*map(self._empty, lengths)]
             self.run("all_to_all", outputs, [*map(self._tensor, payloads)])
-            return [*map(_memory, outputs)]
+            return [*map(bytes_of, outputs)]
 
     def send(self, objects: Sequence[Any], peer: int) -> None:
         """The frame, and then what did not fit it."""
@@ -112,13 +115,13 @@ class Exchange:
         """The sender's global rank, and its list of `count` objects."""
         with self._committed():
             sender = self.run("recv", first := self._empty(_FRAME_BYTES), 0, None, peer)
-            frame, rest = bytes(_memory(first)), b""
+            frame, rest = bytes(bytes_of(first)), b""
             header = _header(frame)
             if header.length > _INLINE_BYTES:
                 self.run(
                     "recv", more := self._empty(header.length - _INLINE_BYTES), 0, sender, None
                 )
-                rest = bytes(_memory(more))
+                rest = bytes(bytes_of(more))
         if header.failed:
             self._failure = None
             self._raise_for({sender: frame})
@@ -140,7 +143,7 @@ class Exchange:
         try:
             with _unwatched():
                 yield
-        except (CommError, ValueError, TypeError):
+        except (CommError, ValueError, TypeError, TimeoutError, ConnectionError):
             raise
         except BaseException as error:
             self._dispatcher.health.abort_local(f"left {self.checks.name} on {error!r}")
@@ -156,12 +159,13 @@ class Exchange:
         length, op = len(payload), self.checks.name.encode()
         return _FRAME.pack(payload, length, op, root, count, self._failure, length > _INLINE_BYTES)
 
-    def _gather(self, frame: bytes) -> list[bytes]:
+    def gather_frames(self, frame: bytes) -> list[bytes]:
+        """Every rank's, which all have one length."""
         with self._committed():
-            frames = self._empty(_FRAME_BYTES * self.checks.group.size)
+            frames = self._empty(len(frame) * self.checks.group.size)
             self.run("all_gather_single", frames, self._tensor(frame))
-            data = bytes(_memory(frames))
-        return [data[start : start + _FRAME_BYTES] for start in range(0, len(data), _FRAME_BYTES)]
+            data = bytes(bytes_of(frames))
+        return [data[start : start + len(frame)] for start in range(0, len(data), len(frame))]
 
     def _raise_for(self, frames: dict[int, bytes]) -> None:
         group = self.checks.group
@@ -194,11 +198,3 @@ class Exchange:
 def _unwatched() -> contextlib.AbstractContextManager[object]:
     """The bytes are needed now, so no tracer may record their tensors, or make them fake."""
     return suspend_dispatch_modes() if count_dispatch_modes() else contextlib.nullcontext()
-
-
-def _memory(tensor: Tensor) -> memoryview:
-    """A byte tensor's contents without a copy, and without NumPy, which torch does not require."""
-    tensor = tensor.cpu()
-    array = (ctypes.c_char * tensor.numel()).from_address(tensor.data_ptr())
-    array.owner = tensor  # type: ignore[attr-defined]
-    return memoryview(array)

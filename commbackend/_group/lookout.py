@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from threading import get_ident
 
 from .._base.errors import PeerError, name_ranks
 from .._base.store import poll
@@ -19,6 +20,7 @@ from .._runtime.dispatcher import Dispatcher
 Process = tuple[str, int] | None
 
 _LOOK_SECONDS = 0.2
+_LONGEST_CENSUS_SECONDS = 10.0
 # A rank that has aborted one group may be on its way to the next.
 _ABORT_GRACE_SECONDS = 2.0
 
@@ -43,6 +45,8 @@ class Lookout:
     #: By global rank.
     processes: Mapping[int, Process] = dataclasses.field(default_factory=dict)
     groups: tuple[Dispatcher, ...] = ()
+    #: By thread, the waits in all of a job's groups: each one's name, start and absent ranks.
+    waits: dict[int, tuple[str, float, list[int]]] = dataclasses.field(default_factory=dict)
 
     def asking(self, group: Dispatcher) -> "Lookout":
         """The same, and what this group's transport and members know."""
@@ -58,10 +62,10 @@ class Lookout:
     ) -> bool:
         """Whether `done` came true in time. It raises if one of `ranks` is lost while absent."""
         started = time.monotonic()
-        next_look = started + _LOOK_SECONDS
+        next_look = next_census = started + _LOOK_SECONDS
 
         def done_or_lost() -> bool:
-            nonlocal next_look
+            nonlocal next_look, next_census
             if done():
                 return True
             if (now := time.monotonic()) > next_look:
@@ -71,18 +75,28 @@ class Lookout:
                 for cause in self._causes() if now - started > _ABORT_GRACE_SECONDS else ():
                     if blamed := [*filter(is_absent, sorted({*cause.ranks} & {*ranks}))]:
                         raise PeerError(f"{what} lost {name_ranks(blamed)}: {cause}", blamed)
+                if now > next_census:  # ever more seldom, since it asks the store about each rank
+                    next_census = now + min(now - started, _LONGEST_CENSUS_SECONDS)
+                    self.waits[get_ident()] = what, started, [*filter(is_absent, ranks)]
             return False
 
-        return poll(done_or_lost, seconds)
+        try:
+            return poll(done_or_lost, seconds)
+        finally:
+            self.waits.pop(get_ident(), None)
 
-    def gone(self, ranks: Sequence[int]) -> list[int]:
-        """Those of these global ranks whose processes are known to have ended."""
+    def pids(self, ranks: Sequence[int]) -> dict[int, int]:
+        """Of those of these global ranks whose processes this one can see."""
         own = this_process()
-        pids = {
+        return {
             rank: process[1]
             for rank in ranks
             if own and (process := self.processes.get(rank)) and process[0] == own[0]
         }
+
+    def gone(self, ranks: Sequence[int]) -> list[int]:
+        """Those of these global ranks whose processes are known to have ended."""
+        pids = self.pids(ranks)
         gone = {rank for rank, pid in pids.items() if _has_ended(pid)}
         for state in self.groups if len(pids) < len(ranks) else ():
             if not state.health.closed:

@@ -2,11 +2,13 @@
 
 import collections
 import dataclasses
+import secrets
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
+from .._base.errors import CommError
 from .._ops.primitives import Primitives
 from .._runtime.dispatcher import Dispatcher
 from .._runtime.session import Session, current
@@ -36,6 +38,9 @@ class Origin:
 class GroupState(Dispatcher):
     #: Stands in for `destroy` on a world that torch.distributed may be using too.
     on_destroy: Callable[[], None] | None = None
+    #: The same on all members, and unlike any other group's.
+    identity = ""
+    reporter: Any = None  # a `Reporter`, which is a layer above
 
     def __init__(self, group: Primitives, origin: Origin) -> None:
         self.group, self.origin = group, origin
@@ -58,7 +63,7 @@ class GroupState(Dispatcher):
             try:
                 with self.bootstrap:
                     group.do_connect()
-                    self.bootstrap.share("connected")
+                    self.identity = self.bootstrap.share(secrets.token_hex(6))[0]
             except BaseException:
                 group.do_close()
                 raise
@@ -83,6 +88,13 @@ class GroupState(Dispatcher):
             self.close()
         finally:
             session.groups.pop(self.group, None)
+            if reporter := vars(self).pop("reporter", None):
+                reporter.close()
+
+    def reset_after_fork(self, cause: CommError) -> None:
+        super().reset_after_fork(cause)
+        if self.reporter:
+            self.reporter.reset_after_fork()
 
 
 def state_of(group: Any) -> GroupState:

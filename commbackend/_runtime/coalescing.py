@@ -1,6 +1,8 @@
 """Coalescing blocks: queue a thread's calls on a group, and run them when the outermost ends."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any
@@ -27,8 +29,8 @@ class Queue:
         self._executor, self._p2p, self._native = executor, p2p, native
         self._calls: list[Call] = []
         self._handles: dict[Call, Deferred] = {}
-        #: The blocks that are open, outermost first, each with the calls that came before it.
-        self.open: list[tuple[Deferred, list[Call]]] = []
+        #: The blocks that are open, outermost first: each with the calls before it, and its guard.
+        self.open: list[tuple[Deferred, list[Call], object]] = []
         self._ended: list[Deferred] = []
 
     @property
@@ -60,7 +62,7 @@ class Queue:
                 )
 
     def drop_block(self) -> None:
-        block, earlier = self.open.pop()
+        block, earlier, _ = self.open.pop()
         dropped = self._since(earlier)
         del self._calls[len(self._calls) - len(dropped) :]
         handles = [self._handles.pop(call) for call in dropped if call in self._handles]
@@ -69,7 +71,7 @@ class Queue:
             handle.release(finished(handle.name, [], error))
 
     def end_block(self, async_op: bool, natively: bool) -> None:
-        block, earlier = self.open.pop()
+        block, earlier, _ = self.open.pop()
         if natively and self._native:
             try:
                 pending = self._native.run_block(async_op)
@@ -104,6 +106,29 @@ class Queue:
         return [call for call in self.calls if call not in before]
 
 
+class _GuardedExit:
+    """A block's `__exit__`, whose loss shows that its `with` statement is over.
+
+    Python can take Ctrl-C on the way into a function, before any `try` in it. The block would then
+    stay open, and swallow all later calls. But the statement holds the only reference to the
+    `__exit__` that it looked up just before `__enter__`, and drops that however it ends.
+    """
+
+    def __init__(self) -> None:
+        #: By thread.
+        self.latest: dict[int, weakref.ref[Any]] = {}
+
+    def __get__(self, block: "Block | None", kind: "type[Block]") -> Callable[..., None]:
+        if block is None:
+            return kind.leave
+        leave = functools.partial(kind.leave, block)  # a method would be dropped before it runs
+        self.latest[get_ident()] = weakref.ref(leave)
+        return leave
+
+
+_exit = _GuardedExit()
+
+
 class Block(contextlib.ContextDecorator):
     """A group's `coalescing_manager`. It keeps no state, so one serves every thread and depth."""
 
@@ -123,12 +148,15 @@ class Block(contextlib.ContextDecorator):
         # Python takes Ctrl-C only around calls, so there is none after the block has opened.
         executor, block = self._executor, Deferred(_BLOCK, [])
         key = get_ident(), executor.group
+        latest = _exit.latest.pop(key[0], None)
+        leave = latest and latest()
+        guard = leave and weakref.ref(leave, self._abandon)
         if queue := self._queues.get(key):
-            queue.open += [(block, queue.calls[:])]
+            queue.open += [(block, queue.calls[:], guard)]
             return block
         native = executor.native if not self._queues and self._is_native() else None
         queue = Queue(executor, self._p2p, native)
-        queue.open += [(block, [])]
+        queue.open += [(block, [], guard)]
         self._queues[key] = queue
         if native:
             try:
@@ -139,11 +167,14 @@ class Block(contextlib.ContextDecorator):
                 raise
         return block
 
+    __exit__ = _exit
+
     @uncompiled
-    def __exit__(self, kind: object, error: object, trace: object) -> None:
+    def leave(self, kind: object, error: object, trace: object) -> None:
         try:
             key = get_ident(), self._executor.group
-            queue = self._queues[key]
+            if (queue := self._queues.get(key)) is None:  # an inner block has been abandoned
+                return self._executor.health.raise_if_failed() if kind is None else None
             if len(queue.open) == 1:
                 del self._queues[key]
             if kind is None:
@@ -156,3 +187,11 @@ class Block(contextlib.ContextDecorator):
             self._queues.pop((get_ident(), self._executor.group), None)
             self._executor.health.abort_local(f"left {_BLOCK} on {interrupt!r}")
             raise
+
+    def _abandon(self, guard: object) -> None:
+        for key, queue in list(self._queues.items()):
+            if any(entry[2] is guard for entry in queue.open):
+                del self._queues[key]
+                while queue.open:
+                    queue.drop_block()
+                self._executor.health.abort_local(f"was interrupted at the end of {_BLOCK}")

@@ -13,10 +13,10 @@ from .._ops.transfers import PointToPoint, is_plain_entry, pair_with_self
 from .capture import capture, is_capturing
 from .coalescing import Block, Queue
 from .executor import Executor
-from .gate import Gates
+from .gate import Gates, counted
 from .health import Health
 from .native import Entry, native_path_of
-from .observers import Observer, follow
+from .observers import Observer, Repeat, follow
 from .p2p import P2PEngine
 from .plans import planned
 from .session import Session
@@ -60,17 +60,19 @@ class Dispatcher:
         self.executor = Executor(
             group, backend_name, engines, native, self.health, self._choose_gate
         )
-        self.checks, self._p2p = self.executor.checks, P2PEngine(self.executor)
+        self.checks, self.p2p = self.executor.checks, P2PEngine(self.executor)
         #: By whether they are async.
         self.blocks = [
-            Block(self.executor, self._p2p, session.blocks, lambda: self.is_native, async_ops)
+            Block(self.executor, self.p2p, session.blocks, lambda: self.is_native, async_ops)
             for async_ops in (False, True)
         ]
         if native:
             native.attach(session.blocks, self.executor.native_work)
-        self._shortcuts = group.shortcuts()
+        self._shortcuts = group.shortcuts() if native else counted(group.shortcuts(), self.health)
         general = {name: self._general_entry(op) for name, op in OPS.items()}
         self._gates = Gates(general, native)
+        #: The gate's `all_gather_bytes`, for an observer.
+        self.gather_bytes = self._gates.gather_bytes
         self._plans = {
             name: planned(op, self.executor, general[name], session.blocks)
             for name, op in OPS.items()
@@ -94,11 +96,36 @@ class Dispatcher:
                 skips = FAMILIES if session.switches.trials else self.health.detector.skipped
                 self._idle_gate = self._gates.to_native(self.off, skips)
             else:
-                plans, blocks = {} if self.observers else self._plans, session.blocks
-                self._idle_gate = self._gates.to_shortcuts(shortcuts, plans, self.off, blocks)
+                plans = self._observed_plans() if self.observers else self._plans
+                self._idle_gate = self._gates.to_shortcuts(
+                    shortcuts, plans, self.off, session.blocks
+                )
             self._choose_gate()
             if self.on_refresh:
                 self.on_refresh()
+
+    def _observed_plans(self) -> dict[str, Entry]:
+        """Only beside a native path is the general one slow enough to matter."""
+        native, observers = self.executor.native, self.observers
+        if not native or not all(observer.repeats for observer in observers):
+            return {}
+
+        def observed(call: Call) -> Repeat:
+            name, scheduler = call.op.name, self.executor.schedulers[call.engine]
+
+            def unobserved(*arguments: Any) -> None:
+                scheduler.run(self.executor.execute, self.check(name, *arguments))
+
+            run: Repeat = native.entry(name, unobserved, False) or unobserved
+            for observer in reversed(observers):
+                run = observer.repeat(self.group, call, run)
+            return run
+
+        general, blocks = self._gates.general, self.session.blocks
+        return {
+            name: planned(OPS[name], self.executor, getattr(general, name), blocks, observed)
+            for name in self._plans
+        }
 
     def _choose_gate(self) -> None:
         with self._lock:
@@ -173,7 +200,7 @@ class Dispatcher:
         queues = [self.admit(call, async_op) for call in calls]
         if queue := queues[0]:
             return [work for call in calls if (work := queue.add(call, async_op))]
-        return [self._explaining(work) for work in self._p2p.start_in_order(calls)]
+        return [self._explaining(work) for work in self.p2p.start_in_order(calls)]
 
     def start_batch(self, entries: Sequence[tuple[Any, ...]]) -> list[Handle]:
         """Starts transfers together, each given as its op and its arguments."""
@@ -238,12 +265,12 @@ class Dispatcher:
             health.closed = True
         try:
             self.executor.close()
-            self._p2p.wait_for_sends()
+            self.p2p.wait_for_sends()
         finally:
             destroyed = CommError(f"group {self.group.group_name!r} has been destroyed")
             failed = not health.refuse_calls(destroyed)
             self.group.do_close()
-            self._p2p.forget()
+            self.p2p.forget()
             for observer in self.observers:
                 observer.close(self.group, failed)
 

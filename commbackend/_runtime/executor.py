@@ -57,14 +57,19 @@ class Executor:
         health, engine = self.health, call.engine
         if self.native:
             self.native.drain()
-        health.collectives += 1
-        if call.watch or call.off or call.timeout or engine.compares_calls or health.failure:
-            with call.watch or nullcontext():
-                return health.guard(call, lambda: self._run_with_extras(call))
+        if not self.native or engine is not self.engines["cpu"]:
+            health.collectives += 1
+            health.running = call
         try:
-            call.run()
-        except BaseException as error:
-            health.raise_for(call, error)
+            if call.watch or call.off or call.timeout or engine.compares_calls or health.failure:
+                with call.watch or nullcontext():
+                    return health.guard(call, lambda: self._run_with_extras(call))
+            try:
+                call.run()
+            except BaseException as error:
+                health.raise_for(call, error)
+        finally:
+            health.running = None
 
     def settle(self, transfer: Call) -> None:
         """Lets the async collectives finish that conflict with a send or receive."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .._ops.table import OPS
 from .._ops.transport import NO_SHORTCUTS, Shortcuts
 from .capture import is_capturing
+from .health import Health
 from .native import Entry, NativePath
 
 #: The native path's one entry that is not an op's. It returns None if it does not take a frame.
@@ -43,14 +44,16 @@ class Gates:
     def __init__(self, general: Mapping[str, Entry], native: NativePath | None) -> None:
         self._general = {**general, ALL_GATHER_BYTES: lambda frame: None}
         self.general = Gate(self._general)
+        self.gather_bytes = self.general.all_gather_bytes
         if native:
             self._native_entry = functools.cache(
                 lambda name, off: native.entry(name, self._general[name], off)
             )
+            self.gather_bytes = self._native_entry(ALL_GATHER_BYTES, False) or self.gather_bytes
 
     def to_native(self, off: Collection[str], skips: Collection[str]) -> Gate:
         """Of the families that are `off`, the native path may skip calls of those in `skips`."""
-        entries = {ALL_GATHER_BYTES: self._native_entry(ALL_GATHER_BYTES, False)}
+        entries: dict[str, Entry | None] = {ALL_GATHER_BYTES: self.gather_bytes}
         for name, op in OPS.items():
             if op.family not in off or op.family in skips:
                 entries[name] = self._native_entry(name, op.family in off)
@@ -61,10 +64,9 @@ class Gates:
     ) -> Gate:
         entries = {name: plan for name, plan in plans.items() if OPS[name].family not in off}
         entries |= {
-            name: _behind(shortcut, count, entries.get(name, self._general[name]), blocks)
-            for name, count in _SHORTCUTS.items()
+            name: _behind(each, _SHORTCUTS[name], entries.get(name, self._general[name]), blocks)
+            for name, each in _given(shortcuts).items()
             if OPS[name].family not in off
-            and (shortcut := getattr(shortcuts, name)) is not getattr(NO_SHORTCUTS, name)
         }
         return Gate(self._general | entries) if entries else self.general
 
@@ -81,3 +83,26 @@ def _behind(shortcut: Callable[..., bool], count: int, general: Entry, blocks: S
         return None
 
     return entry
+
+
+def counted(shortcuts: Shortcuts, health: Health) -> Shortcuts:
+    """Their calls count as the general path's do, which a peer may have taken."""
+
+    def count(name: str, shortcut: Callable[..., bool]) -> Callable[..., bool]:
+        def call(*arguments: Any) -> bool:
+            health.collectives += 1
+            health.running, taken = name, False
+            try:
+                return (taken := shortcut(*arguments))
+            finally:
+                health.running = None
+                health.collectives -= not taken
+
+        return call
+
+    return Shortcuts(**{name: count(name, each) for name, each in _given(shortcuts).items()})
+
+
+def _given(shortcuts: Shortcuts) -> dict[str, Callable[..., bool]]:
+    entries = {name: getattr(shortcuts, name) for name in _SHORTCUTS}
+    return {name: each for name, each in entries.items() if each is not getattr(NO_SHORTCUTS, name)}

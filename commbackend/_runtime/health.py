@@ -20,8 +20,10 @@ class Health:
         """`explain` gives the lines that observers add to the group's error."""
         self.failure: CommError | None = None
         self.closed = False
-        #: How many collectives the general path has begun, which a roll call compares.
+        #: How many collectives have begun, which the ranks compare. A native path counts its own.
         self.collectives = 0
+        #: The one that is running, whose `str` describes it.
+        self.running: object = None
         self.detector = FailureDetector(group.store, group.rank, group.ranks, group.group_name)
         self._group, self._on_failure, self._explain = group, on_failure, explain
         self._explained: CommError | None = None

@@ -48,6 +48,9 @@ class NativePath(Protocol):
     def settle(self, start: int, end: int, writes: bool, /) -> None:
         """Finishes those that conflict with a transfer of this memory."""
 
+    def waits(self) -> list[tuple[str, float, list[int]]]:
+        """Each call that sleeps until a peer comes, its seconds, and the absent group ranks."""
+
     def open_block(self) -> None:
         """Queues this thread's blocking collectives, until one of the next two is called."""
 

@@ -8,10 +8,22 @@ from .._ops.transport import NO_SHORTCUTS, Shortcuts
 
 #: Told that a call has ended, with its error or None.
 Ending = Callable[[BaseException | None], None]
+#: Makes a blocking call, given its raw arguments.
+Repeat = Callable[..., object]
 
 
 class Observer:
     """Each method's default does nothing, except that the shortcuts close."""
+
+    #: Whether it has a `repeat`.
+    repeats = False
+
+    def repeat(self, group: Primitives, call: Call, run: Repeat) -> Repeat:
+        """What makes later calls like this one, in place of `admit`, `begin` and `run`.
+
+        It must not keep `call`, which holds tensors.
+        """
+        return run
 
     def shortcuts(self, group: Primitives, shortcuts: Shortcuts) -> Shortcuts:
         """What to use in place of `shortcuts`, whose calls reach none of the other methods."""

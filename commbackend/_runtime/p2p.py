@@ -42,6 +42,10 @@ class _TransferWork(HostWork):
         self._finish = finish
         self._claim = threading.Lock()
 
+    @property
+    def is_awaited(self) -> bool:
+        return self._claim.locked() and not self.ended
+
     def is_completed(self) -> bool:
         if not self.ended and not self._claim.locked():
             ready = self.transfer.poll()
@@ -123,6 +127,10 @@ class P2PEngine:
             if call.off:
                 watch.end(None)
         return works
+
+    def awaited(self) -> list[PointToPoint]:
+        """The transfers that some thread is waiting for."""
+        return [work.call for work in list(self._pending) if work.is_awaited]
 
     def wait_for_sends(self) -> None:
         grace = min(self._executor.group.timeout, _SEND_GRACE_SECONDS)

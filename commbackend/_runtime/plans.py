@@ -17,6 +17,7 @@ from .._base.torch_internals import count_dispatch_modes, guard_for, is_jit_trac
 from .._ops.call import Call, Op
 from .executor import Executor
 from .native import Entry
+from .observers import Repeat
 
 # For each op: how many sizes it keeps plans for, before it starts over, and how many for each size.
 _MOST_SIZES, _MOST_ALIKE = 256, 4
@@ -25,6 +26,8 @@ _data = operator.attrgetter("data")
 
 
 class _Plan:
+    repeat: Repeat | None
+
     def __init__(self, executor: Executor, call: Call, tensors: Sequence[Tensor]) -> None:
         engine = call.engine
         self.fits: Callable[..., bool] = guard_for(tensors)
@@ -35,6 +38,7 @@ class _Plan:
         self._primitive = getattr(engine, call.op.primitive)
         self._rest = [value for value in (call.reduce_op, call.root) if value is not None]
         self._flatten = _data if all(t.stride() == (1,) for t in tensors) else _flat
+        self._text = call.describe()
         self._announce, self._essence = engine.compares_calls and engine.do_announce, call.essence()
 
     def run(self, tensors: Sequence[Tensor], check: Callable[..., Call], arguments: Any) -> None:
@@ -43,6 +47,7 @@ class _Plan:
         if health.failure or (self._reduces and flushes_denormals()):
             return self._executor.execute(check(arguments))
         health.collectives += 1
+        health.running = self._text
         try:
             if self._announce:
                 self.scheduler.in_call = True
@@ -51,14 +56,23 @@ class _Plan:
                 self._primitive(self._flatten(tensors[0]), *self._rest)
             else:
                 self._primitive(*map(self._flatten, tensors), *self._rest)
-            self.scheduler.in_call = False
         except BaseException as error:
-            self.scheduler.in_call = False
+            self.scheduler.in_call, health.running = False, None
             health.raise_for(check(arguments), error)
+        self.scheduler.in_call, health.running = False, None
 
 
-def planned(op: Op, executor: Executor, general: Entry, blocks: Sized) -> Entry:
-    """The entry of an op that has a `primitive`, for a group with nothing to add to its calls."""
+def planned(
+    op: Op,
+    executor: Executor,
+    general: Entry,
+    blocks: Sized,
+    observed: Callable[[Call], Repeat] | None = None,
+) -> Entry:
+    """The entry of an op that has a `primitive`.
+
+    `observed` gives what runs the calls like a given one, if the group has observers.
+    """
     plans: dict[object, list[_Plan]] = {}
     count, checks = op.tensor_count, executor.checks[op.name]
 
@@ -69,7 +83,8 @@ def planned(op: Op, executor: Executor, general: Entry, blocks: Sized) -> Entry:
         if _is_plain(tensors) and _needs_no_help(call := check(arguments)):
             if len(plans) >= _MOST_SIZES:
                 plans.clear()
-            plans.setdefault(key, []).append(_Plan(executor, call, tensors))
+            plans.setdefault(key, []).append(plan := _Plan(executor, call, tensors))
+            plan.repeat = observed(call) if observed else None
 
     def entry(*arguments: Any) -> Any:
         if arguments[-1] or blocks or count_dispatch_modes() or is_jit_tracing():
@@ -94,6 +109,8 @@ def planned(op: Op, executor: Executor, general: Entry, blocks: Sized) -> Entry:
             if overlaps or start <= ABOVE_OFFSETS or tensor.is_inference() != plan.is_inference:
                 return general(*arguments)
             previous = start
+        if plan.repeat:
+            return plan.repeat(*arguments)
         return plan.scheduler.run(plan.run, tensors, check, arguments)
 
     return entry

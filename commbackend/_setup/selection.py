@@ -12,6 +12,7 @@ from torch.distributed import PrefixStore, Store
 from .._base.errors import BackendUnavailableError, ConfigError, name_ranks
 from .._base.values import parse_bool, parse_duration
 from .._debug.comparison import DebugChecks
+from .._debug.reporter import report_on
 from .._group.backend import Backend
 from .._group.bootstrap import StoreBootstrap
 from .._group.state import Origin, state_of
@@ -60,6 +61,8 @@ def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) ->
             environment.apply_switches(current.session)
         trace = environment.trace_path(check=origin.ranks[rank] == 0) if is_root else None
         group = _Selection(bootstrap, store, origin).build()
+    if is_root:
+        report_on(state_of(group))
     if trace:
         for tracer in tracers:
             tracer(group, trace)

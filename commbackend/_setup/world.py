@@ -3,8 +3,7 @@
 import dataclasses
 import os
 
-from torch.distributed import PrefixStore
-
+from .._base.store import unprefixed
 from .._group.backend import Backend
 from .._group.lifetime import end_groups_with_worker_process
 from .._group.lookout import Lookout
@@ -35,9 +34,7 @@ def build_world(
     """It is given an `origin` if torch.distributed is what starts it."""
     if place.ranks_are_threads:
         current.session = Session()
-    job_store = place.store
-    while origin and isinstance(job_store, PrefixStore):  # only torch knows its prefixes
-        job_store = job_store.underlying_store
+    job_store = unprefixed(place.store) if origin else place.store  # only torch knows its prefixes
     origin = origin or Origin(tuple(range(place.size)), place.local_rank)
     world = build_root(spec, place, timeout, dataclasses.replace(origin, job_store=job_store))
     current.session.set_world(world)

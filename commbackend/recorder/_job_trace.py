@@ -21,8 +21,8 @@ from .._ops.transport import Shortcuts
 from .._runtime.observers import Observer
 from .._setup.selection import tracers
 from ._entries import Entry
+from ._publisher import store_ticker
 from ._recorder import recorder_of
-from ._ticker import Ticker
 from ._timeline import Part, write_trace
 
 logger = logging.getLogger("commbackend")
@@ -49,7 +49,7 @@ class _JobTrace(Observer):
         self._recorder = recorder_of(state_of(group).session)
         self._store = PrefixStore("trace", group.store)
         self._posts, self._lock = 0, threading.Lock()
-        self._ticker = Ticker(group.size, self._answer)
+        self._ticker = store_ticker(group.size, self._answer)
         self._ticker.start()
 
     def shortcuts(self, group: Primitives, shortcuts: Shortcuts) -> Shortcuts:
@@ -116,8 +116,8 @@ class _JobTrace(Observer):
         for rank in self._group.ranks:
             if self._store.check([f"part/{rank}"]):
                 chunks = map(self._store.get, json.loads(self._store.get(f"part/{rank}")))
-                entries, taken_at = json.loads(zlib.decompress(b"".join(chunks)))
-                parts[rank] = Part([Entry(*entry) for entry in entries], taken_at)
+                entries, *clock = json.loads(zlib.decompress(b"".join(chunks)))
+                parts[rank] = Part([Entry(*entry) for entry in entries], *clock)
         self._write(self._path, parts)
 
     def _write(self, path: Path, parts: dict[int, Part]) -> None:

@@ -29,6 +29,7 @@ def line_up(group_name: str, reports: Mapping[int, Report | None], asked: bool) 
     notes = list(_notes(reports, asked))
     if len(notes) > _NOTES:
         notes[_NOTES:] = [f"and {len(notes) - _NOTES} more such lines"]
+    notes += _doubts(calls)
     parts = [_table(calls)] if any(calls.values()) else ["no collective has been recorded"]
     body = textwrap.indent("\n".join(parts + notes), "  ")
     return f"\n\nThe last calls on group {group_name!r}:\n{body}"
@@ -66,6 +67,22 @@ def _first_difference(
         if len({own[number].essence() for own in calls.values() if number in own}) > 1:
             return number
     return min(last.values()) + 1 if len(set(last.values())) > 1 else None
+
+
+def _doubts(calls: Mapping[int, Mapping[int, Entry]]) -> Iterator[str]:
+    """A rank that leaves out one of many like steps only shows once the others have one left."""
+    last = {rank: max(own, default=0) for rank, own in calls.items()}
+    if (difference := _first_difference(calls, last) if calls else None) is None:
+        return
+    for own in calls.values():
+        earlier = [entry.essence() for number, entry in own.items() if number < difference]
+        repeats = difference in own and own[difference].essence() in earlier
+        if repeats or min(own, default=1) > 1:
+            yield (
+                "calls are matched by their count, so the ranks may have been a step apart before "
+                f"call {difference}: from which call on cannot be known, since steps look alike"
+            )
+            return
 
 
 def _cell(entry: Entry | None, not_reached: bool) -> str:

@@ -2,22 +2,26 @@
 
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from .._base.sites import call_site
-from .._base.store import attempt, poll, read_present
+from .._base.sites import call_site, frame_of
+from .._base.store import attempt, poll, read_present, unprefixed
+from .._base.ticker import Ticker
 from .._ops.primitives import Primitives
 from ._entries import Entry, export
 from ._lineup import Report, line_up
 from ._log import GroupLog
-from ._ticker import Ticker
 
 _STORE_SECONDS = 1.0
+
+
+def store_ticker(group_size: int, action: Callable[[], None]) -> Ticker:
+    """Slower in a large group, which keeps the store's load bounded."""
+    return Ticker("recorder", max(0.1, group_size / 500), action)
 
 
 class CallLogPublisher:
@@ -38,7 +42,7 @@ class CallLogPublisher:
         self._posted, self._lock = "", threading.Lock()
         self._watches_host = not first and group.ranks[0] == 0 and _is_in_rank_0(group.store)
         self._host_left: threading.Event = first._host_left if first else threading.Event()
-        self._ticker = Ticker(group.size, self._tick)
+        self._ticker = store_ticker(group.size, self._tick)
         self._ticker.start()
 
     def close(self, last_word: str | None) -> None:
@@ -110,14 +114,13 @@ class CallLogPublisher:
     def _whereabouts(self) -> str:
         if any(export(entry).number for entry in self._log.in_flight()):
             return ""  # it is in the collective, as it should be
-        site = call_site(sys._current_frames().get(self._program))
+        site = call_site(frame_of(self._program))
         return f"is at {site}" if site else ""
 
 
 def _is_in_rank_0(store: Store) -> bool:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return isinstance(store, TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    is_tcp = isinstance(unprefixed(store), TCPStore)
+    return is_tcp and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
 
 
 def _read(post: Any) -> Report | None:

@@ -6,6 +6,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterable
+from pathlib import Path
 
 from torch.profiler import record_function
 
@@ -64,7 +65,8 @@ class Recorder(Observer):
         in_flight = [entry for log in self._logs.copy().values() for entry in log.in_flight()]
         entries = [export(raw, self._clock_shift) for raw in in_flight + self._timeline.entries()]
         distinct = {(entry.name, entry.start): entry for entry in entries}  # one may have ended
-        return Part([*distinct.values()], time.perf_counter_ns() + self._clock_shift)
+        now = time.perf_counter_ns() + self._clock_shift
+        return Part([*distinct.values()], now, _clock_name(), self._clock_shift)
 
     def gather_parts(self, group: Backend) -> dict[int, Part]:
         own = self.part()
@@ -124,6 +126,16 @@ class Recorder(Observer):
             if other is not group:
                 for entry in log.in_flight()[:2]:
                     yield f"{export(entry).describe()} on group {other.group_name!r}"
+
+
+def _clock_name() -> str:
+    """The same for all the processes that share a monotonic clock; empty where that is unknown."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+    offsets = Path("/proc/self/timens_offsets")  # a container can have its own
+    return boot + (offsets.read_text() if offsets.exists() else "")
 
 
 _recorders: weakref.WeakKeyDictionary[Session, Recorder] = weakref.WeakKeyDictionary()

@@ -18,6 +18,9 @@ class Part(NamedTuple):
 
     entries: list[Entry]
     taken_at: int
+    #: The monotonic clock that its times were read from, and what was then added to them.
+    clock: str = ""
+    shift: int = 0
 
 
 class Span(NamedTuple):
@@ -40,13 +43,22 @@ def clock_offsets(parts: Mapping[int, Part]) -> dict[int, int]:
             earlier = bounds[rank].get(reference, (low, high))
             bounds[rank][reference] = Span(max(low, earlier[0]), min(high, earlier[1]))
     offsets = dict.fromkeys(parts, 0)
+    firsts = _first_on_each_clock(parts)
     for rank in sorted(parts):
-        if bounds[rank]:
+        if (first := firsts[rank]) != rank:
+            offsets[rank] = offsets[first] + parts[first].shift - parts[rank].shift
+        elif bounds[rank]:
             reference = min(bounds[rank])
             low, high = bounds[rank][reference]
-            # Clocks that may agree, as those of one host do, are left alone.
+            # Clocks that may agree are left alone.
             offsets[rank] = offsets[reference] + (0 if low <= 0 <= high else (low + high) // 2)
     return offsets
+
+
+def _first_on_each_clock(parts: Mapping[int, Part]) -> dict[int, int]:
+    """For each rank, the lowest that reads the same clock."""
+    firsts: dict[object, int] = {}
+    return {rank: firsts.setdefault(parts[rank].clock or rank, rank) for rank in sorted(parts)}
 
 
 def waited_for(parts: Mapping[int, Part]) -> dict[int, float]:
@@ -79,7 +91,7 @@ def write_trace(path: Path, parts: Mapping[int, Part], missing: Sequence[int] = 
             "format": "commbackend-trace",
             "format_version": FORMAT_VERSION,
             "origin_unix_ns": origin,
-            "clock_offsets_ns": offsets,
+            "clock_offsets_ns": {r: offsets[f] for r, f in _first_on_each_clock(parts).items()},
             "missing_ranks": missing,
         },
         "traceEvents": [

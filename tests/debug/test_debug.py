@@ -196,3 +196,38 @@ def test_a_bad_variable_is_named(monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(cb.ConfigError, match=f"{variable}.*{value}"):
         cb.init("shm")
+
+
+def differ_on_the_third_time(world):
+    """By then each rank repeats what it has kept of an earlier call, or one of them does."""
+    r, errors = world.rank, []
+    for sizes, branch in (([2, 3], 0), ([2, 5], 0), ([2, 2], r)):
+        group = world.new_group()
+        try:
+            for size, other_line in [(2, 0), (3, 0)] * 2 + [(2, 1), (sizes[r], branch)]:
+                if other_line:
+                    group.all_reduce(x := ones(size))
+                else:
+                    group.all_reduce(x := ones(size))
+                assert x.tolist() == [2] * size
+        except cb.MismatchError as error:
+            errors.append(str(error).partition("\n")[0].rpartition(" in ")[2])
+    return errors
+
+
+def test_repeated_calls_are_still_compared(ranks):
+    assert (
+        ranks(differ_on_the_third_time, 2, "shm(debug=true)") == [["shape"] * 2 + ["call site"]] * 2
+    )
+
+
+def test_a_rank_that_dies_is_named(processes, backend):
+    def run():
+        world = cb.init(f"{backend}(debug=true)")
+        for step in range(4):
+            if (step, world.rank) == (3, 1):
+                os._exit(1)
+            world.all_reduce(ones(1))
+
+    error = processes(run, 2)[0].error
+    assert (type(error), error.ranks) == (cb.PeerError, (1,))

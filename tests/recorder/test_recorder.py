@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+import weakref
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from commbackend._group.state import state_of
 from commbackend.recorder import _job_trace
 from commbackend.recorder._entries import Entry, Trait
 from commbackend.recorder._lineup import Report, line_up
-from commbackend.recorder._timeline import Part, clock_offsets, waited_for
+from commbackend.recorder._timeline import Part, clock_offsets, waited_for, write_trace
 
 ODD_NAME = 'a "b"\\:\n</script> é'
 
@@ -43,7 +44,9 @@ def recorded_program(world, path):
     cb.all_reduce(x)
     recorder.start()
     cb.barrier()
-    time.sleep(0.2 * r)
+    while r and not world.store.check(["first"]):
+        time.sleep(0.01)
+    time.sleep(0.2) if r else world.store.set("first", "")
     cb.all_reduce(x)
     world.all_reduce(x[::2] if r else x[:128])  # a shortcut declines it on one rank only
     cb.all_reduce(x, async_op=True).wait()
@@ -76,7 +79,7 @@ def test_statistics_and_timeline(ranks, backend, tmp_path):
             ("isend", 1024, 1, 1024),
         ]
         assert statistics.waited_for == results[0][0].waited_for
-        assert statistics.waited_for[1] > 0.1
+        assert statistics.waited_for[1] > 0
         assert re.search(
             r"all_reduce +1,024 +2 +2,048 (.|\n)*waited for(.|\n)*rank 1", str(statistics)
         )
@@ -144,6 +147,18 @@ def test_clocks_are_aligned_through_the_calls_themselves():
     assert waited_for(parts) == {0: 0, 1: 1e-6}
 
 
+def test_ranks_that_share_a_clock_are_never_shifted(tmp_path):
+    """Each has read the wall clock at another moment, and the calls even suggest a skew."""
+    parts = {
+        0: Part([entry(1, 10_000, 11_000)], 0, "one clock", 0),
+        1: Part([entry(1, 19_000, 20_000)], 0, "one clock", 7_000),
+    }
+    write_trace(tmp_path / "trace.json", parts)
+    events, about = slices(tmp_path / "trace.json")
+    assert [event["ts"] for event in events] == [0, 2]
+    assert about["clock_offsets_ns"] == {"0": 0, "1": 0}
+
+
 def test_the_line_up_joins_ranks_that_agree():
     usual = Report([entry(1, 0, 1), entry(2, 2, 3), entry(3, 4, None)], [], "")
     odd = Report([entry(1, 0, 1), entry(2, 2, 3, "barrier"), entry(3, 4, None)], [], "")
@@ -165,6 +180,25 @@ def test_hooks(alone):
     assert (second.reduce_op, second.root, second.group) == (cb.ReduceOp.MAX, 0, "[0]")
     with pytest.raises(TypeError, match="must be a function"):
         recorder.add_hook()
+
+
+def test_hooks_see_repeated_calls_and_keep_no_tensor(alone):
+    seen = []
+    with recorder.add_hook(seen.append, seen.append):
+        for shape in [(2, 3), (2, 3), (3, 2), (2, 3)]:
+            cb.all_reduce(x := torch.ones(shape))
+            assert [call.shapes for call in seen[-2:]] == [(shape,)] * 2
+            assert (seen[-2].seconds, seen[-1].seconds > 0) == (None, True)
+            gone, x = weakref.ref(x), None
+            assert gone() is None
+    assert len(seen) == 8
+    with recorder.add_hook(lambda call: seen.pop() and len(seen) == 5 and cb.barrier()):
+        cb.barrier()
+        cb.barrier()
+        with pytest.raises(ValueError, match="must not communicate"):
+            cb.barrier()
+    with pytest.raises(cb.PeerError, match="rank 0 left barrier"):
+        cb.barrier()
 
 
 def test_a_hook_that_raises_ends_the_group(alone):

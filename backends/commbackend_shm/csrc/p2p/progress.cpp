@@ -130,6 +130,7 @@ bool P2PEngine::wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadl
   auto since = Clock::now(), next_check = since + kTick / 2;
   auto now = since;
   size_t moved = 0;
+  Waits::Listing listing(membership_.waits());
   const auto has_news = [&] {
     const bool news = try_progress() || transfer.ended();
     return news || (deadline && Clock::now() >= *deadline);
@@ -143,6 +144,7 @@ bool P2PEngine::wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadl
       if (transfer.ended()) break;
       if (std::exchange(moved, transfer.moved) != transfer.moved) since = now;
       const std::string what = describe(transfer);
+      listing.update({what, since, awaited_peers(transfer)});
       if (!deadline && now - since > membership_.timeout()) {
         membership_.time_out(what, awaited_peers(transfer));
         fail_all();

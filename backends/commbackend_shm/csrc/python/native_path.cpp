@@ -1,6 +1,9 @@
 #include "python/native_path.h"
 
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
 
 #include "python/c10d.h"
 
@@ -199,6 +202,17 @@ void bind_native_path(nb::module_& module) {
              self.quietly([&](Communicator& core, WaitHooks& hooks) {
                core.group.p2p().wait_for_sends(hooks, deadline_in(seconds));
              });
+           })
+      .def("waits",
+           [](const NativePath& self) {
+             std::vector<std::tuple<std::string, double, std::vector<int>>> waits;
+             self.quietly([&](Communicator& core, WaitHooks&) {
+               for (const auto& [call, since, awaited] : core.group.membership().waits().list()) {
+                 const std::chrono::duration<double> age = Clock::now() - since;
+                 waits.emplace_back(call, age.count(), awaited);
+               }
+             });
+             return waits;
            })
       .def("open_block", [](NativePath& self) { self.block_thread = std::this_thread::get_id(); })
       .def("take_block",

@@ -98,10 +98,11 @@ void Channel::wait_slowly() {
   if (spin_until([&] { return poll(); }, *hooks_, config_.crowded)) return;
 
   const auto since = Clock::now();
+  Waits::Listing listing(membership_.waits());
   for (auto next_check = since + kTick / 2; !poll();) {
     membership_.throw_if_failed();
     if (Clock::now() >= next_check) {
-      check_peers(since);
+      check_peers(since, listing);
       next_check = Clock::now() + kTick / 2;
     }
     Word& flag = watched(seen_).flag;
@@ -112,7 +113,7 @@ void Channel::wait_slowly() {
   }
 }
 
-void Channel::check_peers(Clock::time_point since) {
+void Channel::check_peers(Clock::time_point since, Waits::Listing& listing) {
   std::vector<int> awaited, gone;
   const auto look_at = [&](int rank, const Announcement& theirs) {
     if (arrived(theirs)) return;
@@ -124,8 +125,9 @@ void Channel::check_peers(Clock::time_point since) {
   // A leader is to blame for its summary only once all the members have come.
   if (awaited.empty()) look_at(watched_[seen_].rank, watched(seen_));
   if (awaited.empty()) return;
-  const std::string what =
-      "call " + std::to_string(call_->number) + ", " + describe(call_->header, config_) + ",";
+  const std::string call = describe(call_->header, config_);
+  const std::string what = "call " + std::to_string(call_->number) + ", " + call + ",";
+  listing.update({call, since, awaited});
   membership_.throw_if_interrupted(what, *hooks_);
   if (!gone.empty()) throw membership_.lose(what, gone);
   if (Clock::now() - since > membership_.timeout()) throw membership_.time_out(what, awaited);

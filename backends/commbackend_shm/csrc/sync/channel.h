@@ -140,7 +140,7 @@ class Channel {
   void form_domains(const std::vector<int>& domains);
   void summarize();
   void wait_slowly();
-  void check_peers(Clock::time_point since);
+  void check_peers(Clock::time_point since, Waits::Listing& listing);
   void compare_headers();
 
   Membership& membership_;

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "sync/layout.h"
+#include "sync/waits.h"
 
 namespace shm {
 
@@ -48,6 +49,7 @@ class Membership {
   Failure lose(const std::string& what, const std::vector<int>& gone);
   Failure time_out(const std::string& what, const std::vector<int>& awaited);
   void throw_if_interrupted(const std::string& what, WaitHooks& hooks);
+  Waits& waits() { return waits_; }
 
  private:
   Failure first_cause() const;
@@ -61,6 +63,7 @@ class Membership {
   std::atomic<std::chrono::duration<double>> timeout_;
   std::atomic<bool> closed_ = false;
   std::mutex record_mutex_;
+  Waits waits_;
 };
 
 }  // namespace shm
