@@ -5,6 +5,9 @@ VENV ?= .venv
 # Extra arguments, as in: make test ARGS='-k shm'
 ARGS ?=
 
+# Or each of the tests' many processes would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip
 TOOLS := $(VENV)/.tools-installed
@@ -74,7 +77,7 @@ test-packaging: $(TOOLS)
 	tests/environments/packaging.sh $(abspath $(BIN))/python
 
 chaos: $(PACKAGE)
-	$(BIN)/python tests/backends/shm/chaos.py $(FAULTS)
+	$(BIN)/python tests/chaos/chaos.py $(FAULTS) $(ARGS)
 
 lint: $(PACKAGE)
 	$(BIN)/ruff check .

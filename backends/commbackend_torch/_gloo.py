@@ -184,9 +184,12 @@ class TorchGlooBackend(TorchBackend):
         settings._timeout = min(timeout, timedelta(seconds=_CONNECT_SECONDS + size / 2))
         self._devices = []
         try:
-            group = gloo(store, rank, size, settings)
+            group, failure = gloo(store, rank, size, settings), None
         except RuntimeError as error:
-            raise self._unreachable(error) from error
+            failure = error
+        self.share("tried")  # it names a rank that is stopped, which is no fault of the network's
+        if failure:
+            raise self._unreachable(failure) from failure
         group._set_default_timeout(timeout)
         return group
 

@@ -83,7 +83,7 @@ class Health:
         with self._lock:
             if self.failure:
                 return False
-            self.failure = cause
+            self.failure = copy.copy(cause)  # its traceback would keep the callers' tensors alive
         self._on_failure()
         return True
 

@@ -26,10 +26,10 @@ _data = operator.attrgetter("data")
 
 
 class _Plan:
-    repeat: Repeat | None
-
-    def __init__(self, executor: Executor, call: Call, tensors: Sequence[Tensor]) -> None:
-        engine = call.engine
+    def __init__(
+        self, executor: Executor, call: Call, tensors: Sequence[Tensor], repeat: Repeat | None
+    ) -> None:
+        engine, self.repeat = call.engine, repeat
         self.fits: Callable[..., bool] = guard_for(tensors)
         self.scheduler, self.bytes = executor.schedulers[engine], [t.nbytes for t in tensors]
         self.is_inference = torch.is_inference_mode_enabled()
@@ -83,8 +83,8 @@ def planned(
         if _is_plain(tensors) and _needs_no_help(call := check(arguments)):
             if len(plans) >= _MOST_SIZES:
                 plans.clear()
-            plans.setdefault(key, []).append(plan := _Plan(executor, call, tensors))
-            plan.repeat = observed(call) if observed else None
+            plan = _Plan(executor, call, tensors, observed(call) if observed else None)
+            plans.setdefault(key, []).append(plan)
 
     def entry(*arguments: Any) -> Any:
         if arguments[-1] or blocks or count_dispatch_modes() or is_jit_tracing():
