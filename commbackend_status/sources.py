@@ -5,6 +5,7 @@ rank is stopped, it opens no port, and nothing is left behind however the rank e
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
 import time
@@ -17,6 +18,7 @@ from .report import VERSION, Report, ranks_in
 _NAME = f"commbackend-status-{VERSION}"
 _ROOM_BYTES = 4 << 20  # only the pages that are written take memory
 _SILENT_SECONDS = 3.0
+_MFD_CLOEXEC = 1
 
 #: A "silent" rank has no fresh report. An "unseen" one is on another host, and was not asked.
 State = Literal["running", "stopped", "silent", "gone", "unseen"]
@@ -31,7 +33,10 @@ class Page:
     """A rank's side. Writing makes no system call, which would hand the GIL back and forth."""
 
     def __init__(self) -> None:
-        with open(os.memfd_create(_NAME), "wb") as file:
+        # conda-forge's Python has no os.memfd_create.
+        if (descriptor := ctypes.CDLL(None).memfd_create(_NAME.encode(), _MFD_CLOEXEC)) < 0:
+            raise OSError("no file could be made for the report")
+        with open(descriptor, "wb") as file:
             os.fchmod(file.fileno(), 0o600)
             file.truncate(_ROOM_BYTES)
             self._memory = mmap.mmap(file.fileno(), _ROOM_BYTES)  # it keeps a descriptor

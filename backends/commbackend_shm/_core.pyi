@@ -52,6 +52,11 @@ class Heap:
 class HeapBlock:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
+class Pin:
+    """While it lives, the tensor's memory stays allocated, even if its storage is resized."""
+
+    def __init__(self, tensor: Tensor, /) -> None: ...
+
 class Pending:
     """An async collective, a coalescing block or a transfer. It keeps its tensors alive.
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any
 
@@ -18,11 +19,11 @@ from ._adapter import FLOATS, INTEGERS, TorchBackend, options, translate
 from ._gloo_handshake import Handshake
 from ._gloo_links import COLLECTIVES_TAG, GlooTransfer, Links
 from ._gloo_mailbox import Mailbox
-from ._gloo_threads import WaitQueue
+from ._gloo_threads import WaitQueue, in_background
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
 _SCRATCH_BYTES = 8 << 20
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _CONNECT_ROUND_SECONDS = 15, 1.0
 # Gloo is given these as bytes. They keep their dtypes until then, so that a receive can compare.
 _AS_BYTES = (
     *(torch.bool, torch.int16, torch.uint16, torch.uint32, torch.uint64),
@@ -180,16 +181,20 @@ class TorchGlooBackend(TorchBackend):
         gloo: Any = dist.ProcessGroupGloo
         settings = gloo._Options()
         settings._devices, settings._threads = self._devices, 2 * len(self._devices)
-        # Every rank is ready by now, and nothing else would end the wait for one that has died.
+        # Every rank is ready by now, and a wait in the store for one that has died blocks the store.
         settings._timeout = min(timeout, timedelta(seconds=_CONNECT_SECONDS + size / 2))
         self._devices = []
+        # On a thread: Gloo waits five timeouts for a peer that has died, and ignores Ctrl-C.
+        attempt = in_background("gloo-connect", lambda: gloo(store, rank, size, settings))
+        while True:
+            wait([attempt], _CONNECT_ROUND_SECONDS)
+            # This names a rank that is lost or stopped, which is no fault of the network's.
+            if all(self.share(attempt.done())):
+                break
         try:
-            group, failure = gloo(store, rank, size, settings), None
+            group = attempt.result()
         except RuntimeError as error:
-            failure = error
-        self.share("tried")  # it names a rank that is stopped, which is no fault of the network's
-        if failure:
-            raise self._unreachable(failure) from failure
+            raise self._unreachable(error) from error
         group._set_default_timeout(timeout)
         return group
 

@@ -9,6 +9,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -22,6 +23,20 @@ def completes(work: Any) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def in_background(name: str, job: Callable[[], Any]) -> "Future[Any]":
+    """On a thread that does not hold up the exit, if the caller gives up on it."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
 
 
 class Waiters:

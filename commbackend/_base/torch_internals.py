@@ -53,6 +53,8 @@ register_effect = find("torch._higher_order_ops.effects:_register_effectful_op")
 EffectType = find("torch._higher_order_ops.effects:_EffectType")
 _eval_frame = find("torch._C:_dynamo.eval_frame")
 
+storage_at = find("torch._C:_construct_storage_from_data_pointer")
+
 # The backward pass.
 current_autograd_node = find("torch._C:_current_autograd_node")
 current_graph_task = find("torch._C:_current_graph_task_id")

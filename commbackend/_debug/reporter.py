@@ -40,8 +40,8 @@ _spans = functools.lru_cache(256)(spans)
 def report_on(root: GroupState) -> None:
     """For a group that is made from no other, and those made from it, until it ends."""
     if sys.platform == "linux":
-        # Without a descriptor or a thread to spare, the job matters more than its report.
-        with contextlib.suppress(OSError, RuntimeError):
+        # With no descriptor or thread to spare, or an old libc, the job goes without its report.
+        with contextlib.suppress(OSError, RuntimeError, AttributeError):
             root.reporter = Reporter(root)
 
 

@@ -17,6 +17,7 @@ from .._base.dense import (
     share_elements,
     writing,
 )
+from .._base.pins import pinned
 from .checks import Checks
 
 Tensors = Sequence[Tensor]
@@ -69,6 +70,7 @@ class Call:
     internal = False  # the framework's own exchange: never off, never queued
     may_fuse = True
     watch: Any = None  # the observers that follow it
+    _result: Tensors = ()  # the caller's own tensors, once stand-ins have taken their place
 
     def __init__(
         self, op: Op, checks: Checks, outputs: Tensors, inputs: Tensors, root: int | None = None
@@ -87,7 +89,7 @@ class Call:
     @property
     def result(self) -> list[Tensor]:
         """The value of its future."""
-        return list(self.outputs or self.inputs)
+        return list(self._result or self.outputs or self.inputs)
 
     @property
     def global_root(self) -> int | None:
@@ -120,6 +122,14 @@ class Call:
             return None
         fused = self.op if self.op.coalesced else self.op.fused
         return fused and (fused, self.reduce_op, self.root, self.engine)
+
+    def pin(self) -> None:
+        """For a call that outlasts its caller's statement."""
+        if self.tensors and self.tensors[0].is_cpu and not self._result:
+            self._result, in_place = self.result, self.outputs is self.inputs
+            self.inputs = [*map(pinned, self.inputs)]
+            self.outputs = self.inputs if in_place else [*map(pinned, self.outputs)]
+            self.tensors = self.inputs if in_place else [*self.outputs, *self.inputs]
 
     def run(self) -> None:
         """Hands the op flat tensors: the caller's own memory where that will do, else copies."""

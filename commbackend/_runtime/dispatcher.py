@@ -200,6 +200,8 @@ class Dispatcher:
         queues = [self.admit(call, async_op) for call in calls]
         if queue := queues[0]:
             return [work for call in calls if (work := queue.add(call, async_op))]
+        for call in calls if async_op else ():
+            call.pin()
         return [self._explaining(work) for work in self.p2p.start_in_order(calls)]
 
     def start_batch(self, entries: Sequence[tuple[Any, ...]]) -> list[Handle]:

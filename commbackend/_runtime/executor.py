@@ -49,6 +49,7 @@ class Executor:
             self.native_work = NativeWork.of_group(health, self.schedulers[engines["cpu"]])
 
     def start(self, call: Call) -> Handle:
+        call.pin()
         job = functools.partial(self.execute, call)
         return self.schedulers[call.engine].submit(job, call.name, call.result, call.tensors)
 

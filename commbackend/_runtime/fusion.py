@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from .._base.arithmetic import ReduceOp
-from .._base.dense import extent, may_overlap
+from .._base.dense import extent, is_freed, may_overlap
 from .._ops.call import Call
 from .._ops.reductions import ALL_REDUCE
 from .._ops.transfers import PointToPoint
@@ -35,6 +35,13 @@ class Flush:
         self._started: list[tuple[Call, Handle]] = []
 
     def start(self, async_op: bool) -> Handle | None:
+        health = self._executor.health
+        for call in self._calls:
+            if any(map(is_freed, call.tensors)):
+                health.abort_local(f"freed a tensor of a queued {call.name} before its block's end")
+                health.raise_if_failed()
+            if async_op or call in self._handles:
+                call.pin()
         engines = {call.engine for call in self._calls}
         schedulers = [self._executor.schedulers[engine] for engine in engines]
         if len(schedulers) != 1:  # several devices have no common background to run in

@@ -177,4 +177,5 @@ class ThreadScheduler(Scheduler):
         finally:
             self._thread.running = outer
             del self._unfinished[work]
+            work.job, work.uses = tuple, ()  # the caller may keep the handle, and free the tensors
             self._on_load_change()

@@ -1,8 +1,12 @@
 """Whatever cuts into a call leaves its group working, or failed on every rank."""
 
 import contextlib
+import functools
+import itertools
+import linecache
 import random
 import signal
+import sys
 import threading
 import time
 
@@ -10,7 +14,9 @@ import pytest
 import torch
 
 import commbackend as cb
+from commbackend._base.store import poll
 from commbackend._group.exchange import Exchange
+from commbackend._group.state import state_of
 
 
 @pytest.mark.parametrize("spec", ["shm", "gloo", "hybrid"])
@@ -115,3 +121,136 @@ def test_ctrl_c_at_any_moment(ranks, action):
                 group = world.new_group()
 
     ranks(rank, 1, "shm", timeout=40)
+
+
+class Raiser:
+    """Raises at the n-th line that the framework or a backend runs on this thread."""
+
+    def __init__(self, count, error):
+        self.left, self._error, self.place = count, error, None
+
+    def __enter__(self):
+        sys.settrace(self._trace)
+        return self
+
+    def __exit__(self, kind, error, trace):
+        sys.settrace(None)
+        return self.place is not None
+
+    def _trace(self, frame, event, argument):
+        if not frame.f_globals.get("__name__", "").startswith("commbackend"):
+            return None
+        if event == "call" or (event == "line" and can_raise(frame.f_code, frame.f_lasti)):
+            self.left -= 1
+            if self.left == 0:
+                self.place = f"{frame.f_code.co_filename}:{frame.f_lineno} ({event})"
+                raise self._error
+        return self._trace
+
+
+@functools.cache
+def can_raise(code, offset):
+    """Python takes no signal, and needs no memory, on its way into a `with`'s exit or a release."""
+    line = next(line for start, end, line in code.co_lines() if start <= offset < end)
+    text = linecache.getline(code.co_filename, line).strip()
+    if text.startswith("with "):
+        return offset == min(start for start, _, each in code.co_lines() if each == line)
+    return "(" in text and not text.endswith(".release()")
+
+
+def all_reduce(group, x):
+    group.all_reduce(x)
+
+
+def strided_and_async(group, x):
+    group.all_reduce(x.view(2, 2).t(), async_op=True).wait()
+
+
+def in_blocks(group, x):
+    with group.coalescing_manager():
+        group.all_reduce(x[:2])
+        with group.coalescing_manager():
+            group.all_reduce(x[2:])
+
+
+def in_a_native_block(group, x):
+    with group.coalescing_manager():
+        group.all_reduce(x)
+
+
+def with_objects(group, x):
+    group.all_gather_object(both := [None, None], [x.tolist(), bytes(1000)])
+    x.copy_(sum(torch.tensor(values) for values, _ in both))
+
+
+def in_symmetric_memory(group, x):
+    x.add_(group.symmetric_empty(4).fill_(1))
+
+
+def with_transfers(group, x, tags=itertools.count(1)):  # noqa: B008
+    """Rank 1 does not wait: if rank 0 has started nothing, the group rightly goes on working."""
+    exchange(group, x, next(tags), waits=group.rank == 0)
+
+
+def exchange(group, x, tag=0, waits=True):
+    peer, other = 1 - group.rank, torch.zeros(2, 2).t()
+    sides = [(cb.isend, x.clone()), (cb.irecv, other)]
+    works = group.batch_isend_irecv([cb.P2POp(*side, peer, group, tag) for side in sides])
+    x.add_(other.flatten() if waits and all(work.wait() for work in works) else 1)
+
+
+def raise_at_each_line(world, spec, action, error, stride=1):
+    """Rank 0 catches the error, and both go on to the next call. Returns what went wrong."""
+    sys.unraisablehook = lambda _: None
+    problems, group = [], None
+    for count in itertools.count(1, stride):
+        group = group or world.new_group(backend=spec, timeout=4)
+        x, raiser, ending = torch.ones(4), Raiser(count * (1 - world.rank), error), "works"
+        try:
+            with contextlib.suppress(cb.CommError), raiser:  # some errors spare the group
+                action(group, x)
+                assert x.tolist() == [2] * 4 or raiser.place, x
+            assert not state_of(group).session.blocks, "a block is open"
+            work = group.all_gather_single(y := torch.zeros(2), torch.ones(1), async_op=True)
+            assert poll(work.is_completed, 3), "a lock is held, or a peer is waiting"
+            assert work.wait()
+            exchange(group, z := torch.ones(4))
+            assert (y.tolist(), z.tolist()) == ([1, 1], [2] * 4)
+        except (cb.PeerError, cb.MismatchError):
+            ending = "failed"
+        except Exception as problem:
+            ending = repr(problem)
+            state_of(group).session.blocks.clear()
+            group.abort()
+        world.all_gather_object(both := [None, None], (ending, raiser.place))
+        (first, place), (second, _) = both
+        if {first, second} != {"works"}:
+            if {first, second} != {"failed"}:
+                problems.append((place, first, second))
+            group.abort()
+            group = group.destroy_process_group()
+        if place is None:
+            group.abort()  # or it would wait for the sends that nobody has received
+            return count, problems
+
+
+ACTIONS = [all_reduce, strided_and_async, in_blocks, in_a_native_block, with_objects]
+ACTIONS += [in_symmetric_memory, with_transfers]
+
+
+def test_an_exception_at_some_lines(ranks):
+    def rank(world):
+        return [raise_at_each_line(world, "shm", each, KeyboardInterrupt, 29) for each in ACTIONS]
+
+    assert [problems for _, problems in ranks(rank, 2, "shm")[0]] == [[]] * len(ACTIONS)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+@pytest.mark.parametrize("action", ACTIONS)
+@pytest.mark.parametrize("spec", ["shm", "gloo"])
+def test_an_exception_at_every_line_in_turn(ranks, spec, action, error):
+    lines, problems = ranks(raise_at_each_line, 2, "shm", spec, action, error, timeout=3000)[0]
+    assert lines > 1
+    assert not problems, "\n".join(map(str, problems))

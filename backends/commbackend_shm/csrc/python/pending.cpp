@@ -139,6 +139,11 @@ std::optional<int> Pending::sender() const {
 
 void bind_pending(nb::module_& module) {
   Pins::look_up(nb::module_::import_("torch"));
+  nb::class_<Pins>(module, "Pin").def("__init__", [](Pins* self, nb::handle tensor) {
+    Pins pins;
+    pins.add(tensor);
+    new (self) Pins(std::move(pins));
+  });
   static PyMethodDef methods[] = {fast_method("wait", wait), {}};
   const PyType_Slot slots[] = {{Py_tp_methods, methods}, {}};
   nb::class_<Pending>(module, "Pending", nb::type_slots(slots))

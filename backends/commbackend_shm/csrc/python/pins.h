@@ -13,6 +13,10 @@ namespace shm {
 
 class Pins {
  public:
+  Pins() = default;
+  Pins(Pins&&) = default;
+  Pins& operator=(Pins&&) = default;
+
   // Comes before any other use.
   static void look_up(nanobind::handle torch);
 
