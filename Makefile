@@ -20,11 +20,13 @@ PYTEST := $(BIN)/python -m pytest
 ENVIRONMENTS ?= $(HOME)/.cache/commbackend-envs
 TORCH ?= 2.13.0
 FAULTS ?= 1000
+PARTS ?= trainers vllm sglang
 # What proves the core and the bridge on an older torch, in under a minute.
 CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_shared_world.py
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
-	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu scaling reference
+	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu test-integrations scaling \
+	reference
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
@@ -54,6 +56,12 @@ test-xla test-ipex: test-%:
 	tests/environments/$*.sh $(ENVIRONMENTS)/$*
 	$(ENVIRONMENTS)/$*/bin/python -m pytest -m $* tests/backends/$* $(ARGS)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+
+test-integrations: $(PARTS:%=test-integrations-%)
+
+test-integrations-%:
+	tests/environments/integrations.sh $* $(ENVIRONMENTS)/$*
+	$(ENVIRONMENTS)/$*/bin/python -m pytest -m integrations tests/integrations/test_$*.py $(ARGS)
 
 test-torch:
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
