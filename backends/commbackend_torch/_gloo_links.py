@@ -19,7 +19,7 @@ from torch import Tensor
 from commbackend.plugin import Transfer
 
 from ._adapter import translate
-from ._gloo_threads import Waiters, completes
+from ._gloo_threads import Waiters
 
 # Gloo's own tags. Those of users travel in envelopes.
 COLLECTIVES_TAG, FRAMES_TAG, _GOODBYE_TAG, _FIRST_UNANSWERED_TAG = range(4)
@@ -204,7 +204,7 @@ class _Lifeline:
     def __init__(self, links: Links, peer: int) -> None:
         self._word, self._lock = _byte(_DIED), threading.Lock()
         self._work = links.recv(self._word, peer, _GOODBYE_TAG)
-        self.watched = False
+        self._waiters, self.watched = links.waiters, False
         #: When it was seen that the peer had died or given up.
         self.broke_at: float | None = None
 
@@ -212,7 +212,7 @@ class _Lifeline:
         """Blocks until the peer is gone, and returns its word."""
         with self._lock:
             if self._work is not None:
-                completes(self._work)
+                self._waiters.completes(self._work)
                 self._work = None
                 self.broke_at = None if memory(self._word)[0] == _LEFT else time.monotonic()
         return memory(self._word)[0]

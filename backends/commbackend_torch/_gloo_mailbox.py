@@ -18,7 +18,7 @@ import torch
 from commbackend.plugin import Envelope, Matcher, Message
 
 from ._gloo_links import BODY_TAGS, FRAMES_TAG, GlooTransfer, Links, lost, memory
-from ._gloo_threads import WaitQueue, completes
+from ._gloo_threads import WaitQueue
 
 
 class _Kind(enum.IntEnum):
@@ -90,7 +90,7 @@ class Mailbox:
         peer.outgoing_frames.add(frame, lambda _: None)
 
         def wait_for_body() -> None:
-            completed = completes(body)
+            completed = self._links.waiters.completes(body)
             with self._lock:
                 peer.body_threads -= 1
             transfer.end_with_work(completed)
@@ -117,7 +117,7 @@ class Mailbox:
         room = torch.empty(_DATA_OFFSET + _EAGER_BYTES, dtype=torch.uint8, device="cpu")
         frame = memory(room)
         try:
-            while completes(self._links.recv(room, peer.rank, FRAMES_TAG)):
+            while self._links.waiters.completes(self._links.recv(room, peer.rank, FRAMES_TAG)):
                 with self._lock:
                     self._read(peer, frame)
                     if peer.backlog >= _BACKLOG and not self._is_awaited(peer):

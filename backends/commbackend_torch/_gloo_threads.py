@@ -5,6 +5,8 @@ every connection of its context.
 """
 
 import collections
+import contextlib
+import ctypes
 import queue
 import threading
 import time
@@ -13,16 +15,25 @@ from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
+import torch
+
 _FOREVER = timedelta(days=3650)
+_VTABLE_HEADER_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
 
 
-def completes(work: Any) -> bool:
-    """Blocks until a transfer ends. False if its connection closed first."""
-    try:
-        work.wait(_FOREVER)
-    except RuntimeError:
-        return False
-    return True
+def _abort_wait(work: Any) -> None:
+    """Ends a wait for a transfer. Gloo itself wakes none that is half done when a connection closes.
+
+    torch has the method in C++ only. The object's vtable proves its class before it is called.
+    """
+    pointer = ctypes.c_void_p.from_address
+    transfer = pointer(id(work) + object.__basicsize__)  # a pybind11 instance's first field
+    library = ctypes.CDLL(torch._C.__file__)
+    for name in ("N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"):
+        with contextlib.suppress(ValueError, AttributeError):  # not exported: the thread stays
+            vtable = ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}E"))
+            if transfer.value and pointer(transfer.value).value == vtable + _VTABLE_HEADER_BYTES:
+                library[f"_Z{name}5abortEv"](transfer)
 
 
 def in_background(name: str, job: Callable[[], Any]) -> "Future[Any]":
@@ -49,6 +60,18 @@ class Waiters:
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
+        self._awaited: dict[int, Any] = {}
+        self._is_closed = False
+
+    def completes(self, work: Any) -> bool:
+        """Blocks until a transfer ends. False if its connection, or this, was closed first."""
+        self._awaited[id(work)] = work
+        try:
+            return not self._is_closed and work.wait(_FOREVER)
+        except RuntimeError:
+            return False
+        finally:
+            del self._awaited[id(work)]
 
     def run(self, job: Callable[[], object]) -> None:
         with self._lock:
@@ -60,8 +83,10 @@ class Waiters:
         self._jobs.put(job)
 
     def close(self) -> None:
-        # A thread that returns from Gloo while Python shuts down aborts the process. One that has
-        # not been woken by the deadline never returns.
+        self._is_closed = True
+        for work in [*self._awaited.values()]:
+            _abort_wait(work)
+        # A thread that returns from Gloo while Python shuts down aborts the process.
         deadline = time.monotonic() + 0.5
         for _ in self._threads:
             self._jobs.put(None)
@@ -97,7 +122,7 @@ class WaitQueue:
     def _drain(self) -> None:
         while True:
             work, then = self._works[0]
-            then(completes(work))
+            then(self._waiters.completes(work))
             with self._lock:
                 self._works.popleft()
                 if not self._works:

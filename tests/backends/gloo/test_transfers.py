@@ -107,3 +107,25 @@ def test_a_death_halfway_through_a_transfer_is_noticed(processes, call):
 
     error = processes(rank, 3, wait_for=[0], timeout=30)[0].error
     assert (type(error), error.ranks) == (cb.PeerError, (1,))
+
+
+@pytest.mark.parametrize("survivor", ["sends", "receives"])
+def test_a_transfer_that_is_half_done_leaves_no_thread(processes, survivor):
+    def rank():
+        world = cb.init("gloo")
+        before, group = set(threading.enumerate()), world.new_group()
+        world.all_gather_object(pids := [0, 0], os.getpid())
+        is_sender = (survivor == "sends") == (world.rank == 0)
+        x = torch.full((256 << 20,), is_sender)
+        work = group.isend(x, 1 - world.rank) if is_sender else group.irecv(x, 1 - world.rank)
+        if not is_sender:
+            while not x[0]:
+                pass
+            os.kill(pids[1], signal.SIGKILL)
+        with pytest.raises(cb.PeerError):
+            world.barrier() if world.rank == 0 else work.wait()
+        threads = set(threading.enumerate()) - before
+        group.destroy_process_group()
+        return [thread.name for thread in threads if thread.join(2) or thread.is_alive()]
+
+    assert processes(rank, 2, wait_for=[0])[0].value == []
