@@ -181,7 +181,7 @@ class TorchGlooBackend(TorchBackend):
         gloo: Any = dist.ProcessGroupGloo
         settings = gloo._Options()
         settings._devices, settings._threads = self._devices, 2 * len(self._devices)
-        # Every rank is ready by now, and a wait in the store for one that has died blocks the store.
+        # Every rank is ready by now, and waiting in the store for a dead one blocks the store.
         settings._timeout = min(timeout, timedelta(seconds=_CONNECT_SECONDS + size / 2))
         self._devices = []
         # On a thread: Gloo waits five timeouts for a peer that has died, and ignores Ctrl-C.

@@ -22,7 +22,7 @@ _VTABLE_HEADER_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
 
 
 def _abort_wait(work: Any) -> None:
-    """Ends a wait for a transfer. Gloo itself wakes none that is half done when a connection closes.
+    """Ends a wait for a transfer. A closed connection wakes none that is half done.
 
     torch has the method in C++ only. The object's vtable proves its class before it is called.
     """

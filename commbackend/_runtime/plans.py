@@ -4,7 +4,6 @@ A plan keeps that: the primitive to call, and a guard that tells in one step whe
 have the same type, device, dtype, shape, strides and flags.
 """
 
-import operator
 from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
@@ -22,43 +21,49 @@ from .observers import Repeat
 # For each op: how many sizes it keeps plans for, before it starts over, and how many for each size.
 _MOST_SIZES, _MOST_ALIKE = 256, 4
 _CONSTANTS = {type(None), bool, int, ReduceOp}
-_data = operator.attrgetter("data")
 
 
 class _Plan:
     def __init__(
-        self, executor: Executor, call: Call, tensors: Sequence[Tensor], repeat: Repeat | None
+        self,
+        executor: Executor,
+        call: Call,
+        tensors: Sequence[Tensor],
+        check: Callable[[Sequence[Any]], Call],
+        repeat: Repeat | None,
     ) -> None:
-        engine, self.repeat = call.engine, repeat
+        engine, self.repeat, self._check = call.engine, repeat, check
         self.fits: Callable[..., bool] = guard_for(tensors)
         self.scheduler, self.bytes = executor.schedulers[engine], [t.nbytes for t in tensors]
         self.is_inference = torch.is_inference_mode_enabled()
         self._executor, self._reduces = executor, call.reduce_op is not None
         self._health = executor.health
         self._primitive = getattr(engine, call.op.primitive)
-        self._rest = [value for value in (call.reduce_op, call.root) if value is not None]
-        self._flatten = _data if all(t.stride() == (1,) for t in tensors) else _flat
+        self._rest = tuple(value for value in (call.reduce_op, call.root) if value is not None)
+        self._count, self._is_flat = len(tensors), all(t.stride() == (1,) for t in tensors)
         self._text = call.describe()
         self._announce, self._essence = engine.compares_calls and engine.do_announce, call.essence()
 
-    def run(self, tensors: Sequence[Tensor], check: Callable[..., Call], arguments: Any) -> None:
+    def run(self, arguments: Sequence[Any]) -> None:
         """`Executor.execute`, without a `Call`."""
         health = self._health
         if health.failure or (self._reduces and flushes_denormals()):
-            return self._executor.execute(check(arguments))
+            return self._executor.execute(self._check(arguments))
         health.collectives += 1
         health.running = self._text
         try:
             if self._announce:
                 self.scheduler.in_call = True
                 self._announce(self._essence)
-            if len(tensors) == 1:
-                self._primitive(self._flatten(tensors[0]), *self._rest)
+            if not (self._count and self._is_flat):
+                self._primitive(*map(_flat, arguments[: self._count]), *self._rest)
+            elif self._count == 1:
+                self._primitive(arguments[0].data, *self._rest)
             else:
-                self._primitive(*map(self._flatten, tensors), *self._rest)
+                self._primitive(arguments[0].data, arguments[1].data, *self._rest)
         except BaseException as error:
             self.scheduler.in_call, health.running = False, None
-            health.raise_for(check(arguments), error)
+            health.raise_for(self._check(arguments), error)
         self.scheduler.in_call, health.running = False, None
 
 
@@ -83,7 +88,7 @@ def planned(
         if _is_plain(tensors) and _needs_no_help(call := check(arguments)):
             if len(plans) >= _MOST_SIZES:
                 plans.clear()
-            plan = _Plan(executor, call, tensors, observed(call) if observed else None)
+            plan = _Plan(executor, call, tensors, check, observed(call) if observed else None)
             plans.setdefault(key, []).append(plan)
 
     def entry(*arguments: Any) -> Any:
@@ -102,16 +107,18 @@ def planned(
             if len(alike) < _MOST_ALIKE and _CONSTANTS.issuperset(map(type, arguments[count:])):
                 learn(key, tensors, arguments)
             return None
-        previous = 0  # the tensors must have memory, and none in common
-        for tensor in tensors:
-            start = tensor.data_ptr()
-            overlaps = previous and -plan.bytes[1] < start - previous < plan.bytes[0]
-            if overlaps or start <= ABOVE_OFFSETS or tensor.is_inference() != plan.is_inference:
+        if count:  # the tensors must have memory, and none in common
+            start = tensors[0].data_ptr()
+            if start <= ABOVE_OFFSETS or tensors[0].is_inference() is not plan.is_inference:
                 return general(*arguments)
-            previous = start
+        if count == 2:
+            other = tensors[1].data_ptr()
+            unfit = other <= ABOVE_OFFSETS or -plan.bytes[1] < other - start < plan.bytes[0]
+            if unfit or tensors[1].is_inference() is not plan.is_inference:
+                return general(*arguments)
         if plan.repeat:
             return plan.repeat(*arguments)
-        return plan.scheduler.run(plan.run, tensors, check, arguments)
+        return plan.scheduler.run(plan.run, arguments)
 
     return entry
 

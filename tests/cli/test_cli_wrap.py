@@ -82,6 +82,27 @@ dist.destroy_process_group()
 
 
 @pytest.mark.slow
+def test_a_switch_reaches_a_model_that_has_already_stepped(tmp_path):
+    text = """
+import torch, torch.distributed as dist, commbackend as cb
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+def step():
+    model.zero_grad()
+    model(torch.tensor([2.0 + 4 * dist.get_rank()])).backward()
+    return model.module.weight.grad.item()
+seen = [step(), step()]
+with cb.comm_off("all_reduce"):
+    seen.append(step())
+seen.append(step())
+if dist.get_rank() == 0:
+    print(seen)
+dist.destroy_process_group()
+"""
+    assert run(tmp_path, ["commbackend", "run", "--wrap"], text=text)[0] == [4, 4, 1, 4]
+
+
+@pytest.mark.slow
 def test_alone_it_changes_no_bit(tmp_path):
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     plain, _ = run(tmp_path, torchrun, "gloo")
