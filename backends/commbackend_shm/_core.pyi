@@ -170,6 +170,7 @@ class NativePath:
         """Each call that sleeps until a peer comes, its seconds, and the absent group ranks."""
     def open_block(self) -> None:
         """While `blocks` has one entry, this thread's blocking collectives are now queued."""
+    def takes_transfers(self, entries: list[tuple[Any, ...]], /) -> bool: ...
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:
         """Stops the queuing, and returns each queued op with its arguments, lists as tuples."""
     def run_block(self, async_op: bool, /) -> Pending:

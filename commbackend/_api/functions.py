@@ -357,10 +357,13 @@ def coalescing_manager(
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     """Starts the sends and receives together, and returns a handle for each."""
-    groups = {resolve(getattr(op, "group", None)) for op in p2p_op_list}
-    if len(groups) > 1:
-        raise ValueError("batch_isend_irecv: every entry must be on the same group")
-    return groups.pop().batch_isend_irecv(p2p_op_list) if groups else []
+    group = None
+    for op in p2p_op_list:
+        own = resolve(getattr(op, "group", None))
+        if group is not None and own is not group:
+            raise ValueError("batch_isend_irecv: every entry must be on the same group")
+        group = own
+    return [] if group is None else group.batch_isend_irecv(p2p_op_list)
 
 
 all_gather_into_tensor = all_gather_single

@@ -82,18 +82,6 @@ def read_entry(check: Checks, entry: Any) -> tuple[str, Any, Any, Any, Any]:
     return "send" if op == "isend" else "recv", tensor, tag, peer, group_peer
 
 
-def is_plain_entry(check: Checks, entry: Sequence[Any]) -> bool:
-    """Whether it is sure to pass its checks, and is between two ranks' CPU tensors."""
-    _, tensor, tag, peer, group_peer = entry
-    group = check.group
-    if not (check.tensor(tensor, "tensor") is tensor and tensor.is_cpu and tensor.is_contiguous()):
-        return False
-    if type(tag) is not int or tag:
-        check.tag(tag)
-    named = type(peer) is int and group_peer is None
-    return named and peer in group.ranks and peer != group.ranks[group.rank]
-
-
 def pair_with_self(
     check: Checks, calls: Sequence[PointToPoint]
 ) -> list[tuple[PointToPoint, PointToPoint]]:

@@ -9,7 +9,7 @@ from .._base.torch_internals import count_dispatch_modes, is_jit_tracing
 from .._ops.call import Call, Op
 from .._ops.primitives import Primitives
 from .._ops.table import FAMILIES, OPS
-from .._ops.transfers import PointToPoint, is_plain_entry, pair_with_self
+from .._ops.transfers import PointToPoint, pair_with_self
 from .capture import capture, is_capturing
 from .coalescing import Block, Queue
 from .executor import Executor
@@ -204,17 +204,17 @@ class Dispatcher:
             call.pin()
         return [self._explaining(work) for work in self.p2p.start_in_order(calls)]
 
-    def start_batch(self, entries: Sequence[tuple[Any, ...]]) -> list[Handle]:
+    def start_batch(self, entries: list[tuple[Any, ...]]) -> list[Handle]:
         """Starts transfers together, each given as its op and its arguments."""
-        if is_capturing():
-            return [self._call_by_name(*entry, True) for entry in entries]
-        if self.is_native and not self.session.blocks:
-            check, gate = self.checks["batch_isend_irecv"], self.gate
-            if all(is_plain_entry(check, entry) for entry in entries):
-                return [getattr(gate, entry[0])(*entry[1:], True) for entry in entries]
+        native = self.executor.native if self.is_native and not self.session.blocks else None
+        if (native and native.takes_transfers(entries)) or is_capturing():
+            return [
+                getattr(self.gate, op)(tensor, tag, peer, group_peer, True)
+                for op, tensor, tag, peer, group_peer in entries
+            ]
         calls: list[Any] = [self.check(*entry, True, name="batch_isend_irecv") for entry in entries]
         alone = all(call.root != self.group.rank and call.tensors[0].is_cpu for call in calls)
-        if alone and self.is_native and not self.session.blocks:
+        if alone and native:
             return [self._call_by_name(*entry, True) for entry in entries]
         return self.start_transfers(calls, True) if calls else []
 

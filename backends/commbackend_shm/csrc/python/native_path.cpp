@@ -185,6 +185,17 @@ void bind_native_path(nb::module_& module) {
            })
       .def("entry", make_entry, "op"_a, "general"_a, "off"_a = false)
       .def_static("c10d_method", make_c10d_method)
+      .def("takes_transfers",
+           [](const NativePath& self, nb::list entries) {
+             for (const nb::handle entry : entries) {
+               if (!PyTuple_CheckExact(entry.ptr()) || Py_SIZE(entry.ptr()) != 5) return false;
+               const Arguments items = PySequence_Fast_ITEMS(entry.ptr());
+               const bool is_send = nb::cast<std::string_view>(nb::handle(items[0])) == "send";
+               Message message{is_send, {}, {}, 0, 0};
+               if (!read_message(self.group.config(), items + 1, message)) return false;
+             }
+             return true;
+           })
       .def("drain",
            [](const NativePath& self) {
              self.quietly([](Communicator& core, WaitHooks& hooks) { core.queue.drain(hooks); });
