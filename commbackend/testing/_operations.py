@@ -1,9 +1,10 @@
 """Each op once, with random arguments. The trial checks the tensors afterwards."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from torch import Tensor
 
+from .._ops.table import FAMILIES, OPS
 from .._ops.transfers import P2POp
 from ._reference import Expected
 from ._samples import Shape
@@ -184,26 +185,15 @@ def _reduce_scatter_pair(t: Trial) -> tuple[Tensor, Tensor]:
     return t.output(part(total, t.rank)), t.input(_joined_or_stacked(t, own))
 
 
-REDUCTIONS: tuple[Operation, ...] = (
-    all_reduce,
-    inference_all_reduce,
-    all_reduce_coalesced,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_single,
-    reduce_scatter_coalesced,
-)
-MOVES: tuple[Operation, ...] = (
-    broadcast,
-    gather,
-    scatter,
-    all_gather,
-    all_gather_single,
-    all_gather_coalesced,
-    all_to_all,
-    all_to_all_single,
-    all_to_all_uneven,
-)
+def _for_ops_of(families: Collection[str], *more: Operation) -> tuple[Operation, ...]:
+    """In this file's order. No op can enter the table without its function here."""
+    found = [globals()[name] for name, op in OPS.items() if op.family in families]
+    return tuple(sorted([*found, *more], key=lambda each: each.__code__.co_firstlineno))
+
+
+_REDUCING = {"all_reduce", "reduce", "reduce_scatter"}
+REDUCTIONS = _for_ops_of(_REDUCING, inference_all_reduce)
+MOVES = _for_ops_of({*FAMILIES} - _REDUCING - {"barrier", "p2p"}, all_to_all_uneven)
 COLLECTIVES = REDUCTIONS + MOVES
 TRANSFERS: tuple[Operation, ...] = (send_recv, batch_isend_irecv)
 IN_PLACE: tuple[Operation, ...] = (
