@@ -2,10 +2,18 @@
 
 import functools
 import gc
+import os
 import sys
+import threading
 from types import FrameType
 
 _PLUMBING = ("commbackend", "torch", "contextlib", "threading")
+
+_looking = threading.RLock()
+if sys.platform != "win32":  # or a child could begin with its collector off
+    os.register_at_fork(
+        before=_looking.acquire, after_in_parent=_looking.release, after_in_child=_looking.release
+    )
 
 
 def call_site(frame: FrameType | None) -> str | None:
@@ -26,14 +34,21 @@ def is_plumbing(module: str | None) -> bool:
     return package in _PLUMBING or package.startswith("commbackend_")
 
 
-def frame_of(thread: int | None) -> FrameType | None:
-    """The innermost frame of a thread, unless it has ended."""
-    # These releases deadlock if a collection runs while they list the frames.
-    pauses = (3, 11) <= sys.version_info < (3, 11, 9) and gc.isenabled()
-    if pauses:
-        gc.disable()
-    try:
-        return sys._current_frames().get(thread or 0)
-    finally:
-        if pauses:
-            gc.enable()
+def whereabouts(*threads: int) -> tuple[str | None, bool]:
+    """Of the first of `threads` that lives: its call site, and whether it is inside a call."""
+    # Python 3.11 can collect while it makes another thread's frame objects. That can deadlock, or
+    # let the thread run on and free the frames, which crashes.
+    with _looking:
+        pauses = sys.version_info[:2] == (3, 11) and gc.isenabled()
+        try:
+            if pauses:
+                gc.disable()
+            # In no local: one of the frames is this one, and a cycle would keep the callers' alive.
+            return _locate(next(filter(None, map(sys._current_frames().get, threads)), None))
+        finally:
+            if pauses:
+                gc.enable()
+
+
+def _locate(frame: FrameType | None) -> tuple[str | None, bool]:
+    return call_site(frame), frame is not None and is_plumbing(frame.f_globals.get("__name__"))

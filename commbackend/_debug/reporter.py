@@ -20,7 +20,7 @@ from commbackend_status import sources
 from commbackend_status.finding import Job
 from commbackend_status.report import Group, Report, Wait, spans
 
-from .._base.sites import call_site, frame_of, is_plumbing
+from .._base.sites import whereabouts
 from .._base.store import unprefixed
 from .._base.ticker import Ticker
 from .._group.state import GroupState, states_in
@@ -140,7 +140,6 @@ class Reporter:
         ]
         waits += [Wait(call, None, now - start, ranks) for call, start, ranks in [*noted.values()]]
         waits.sort(key=lambda wait: -wait.seconds)
-        frame = frame_of(self._program) or frame_of(threading.main_thread().ident)
         return Report(
             root.identity,
             self._rank,
@@ -148,8 +147,7 @@ class Reporter:
             self._command,
             time.time(),
             age(tuple(group.calls for group in groups)),
-            call_site(frame),
-            frame is not None and is_plumbing(frame.f_globals.get("__name__")),
+            *whereabouts(self._program, threading.main_thread().ident or 0),
             groups,
             waits[:_MOST_WAITS],
         )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store, TCPStore
 
-from .._base.sites import call_site, frame_of
+from .._base.sites import whereabouts
 from .._base.store import attempt, poll, read_present, unprefixed
 from .._base.ticker import Ticker
 from .._ops.primitives import Primitives
@@ -114,7 +114,7 @@ class CallLogPublisher:
     def _whereabouts(self) -> str:
         if any(export(entry).number for entry in self._log.in_flight()):
             return ""  # it is in the collective, as it should be
-        site = call_site(frame_of(self._program))
+        site, _ = whereabouts(self._program)
         return f"is at {site}" if site else ""
 
 
