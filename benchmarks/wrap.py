@@ -13,22 +13,28 @@ import torch
 import torch.distributed as dist
 from tabulate import tabulate
 
-CALLS, ROUNDS = 200, 101
+# Several pairs of groups, since where a group's threads settle shifts its time by a few percent.
+CALLS, ROUNDS, PAIRS = 20, 200, 12
 
 
 def main() -> None:
     dist.init_process_group("gloo")
-    wrapped, tensor = dist.group.WORLD, torch.ones(2)
-    assert wrapped
-    assert hasattr(wrapped, "companion"), __doc__
+    assert hasattr(dist.group.WORLD, "companion"), __doc__
     helper = inspect.unwrap(dist.distributed_c10d._new_process_group_helper)
-    plain, _ = helper(1, 0, [], "gloo", dist.HashStore(), "plain", timeout=timedelta(minutes=1))
+    tensor, timeout = torch.ones(2), timedelta(minutes=1)
+    pairs = [
+        (
+            helper(1, 0, [], "gloo", dist.HashStore(), f"plain{n}", timeout=timeout)[0],
+            dist.new_group(),
+        )
+        for n in range(PAIRS)
+    ]
 
     def microseconds(group: dist.ProcessGroup) -> float:
         seconds = timeit.timeit(lambda: dist.all_reduce(tensor, group=group), number=CALLS)
         return seconds / CALLS * 1e6
 
-    rounds = [(microseconds(plain), microseconds(wrapped)) for _ in range(ROUNDS)]
+    rounds = [(microseconds(plain), microseconds(wrapped)) for plain, wrapped in pairs * ROUNDS]
     columns = [*zip(*rounds, strict=True), [ours - theirs for theirs, ours in rounds]]
     headers = ["Gloo (us)", "wrapped (us)", "adds (us)"]
     print(tabulate([map(statistics.median, columns)], headers, floatfmt=".2f"))

@@ -23,12 +23,13 @@ from .._group.state import state_of
 from .backend import TorchBackend, last_made, split
 from .bridge import METHODS, Bridge
 from .native import add_native_methods
+from .subclassed import Subclassed
 from .work import DONE
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
-class DirectGroup(dist.ProcessGroup):
+class DirectGroup(Subclassed):
     def __init__(self, bridge: Bridge, store: dist.Store) -> None:
         self.bridge, self.backend = bridge, bridge.backend
         super().__init__(store, self.backend.rank, self.backend.size)

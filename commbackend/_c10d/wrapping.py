@@ -29,6 +29,7 @@ from .._setup.subgroups import new_group
 from .._setup.world import build_root, default_spec
 from .bridge import METHODS, Bridge, Entries
 from .never_off import in_object_collective
+from .subclassed import Subclassed
 from .work import BridgeWork
 
 
@@ -59,7 +60,7 @@ class _Reader(Bridge):
         return self._check("barrier", True)
 
 
-class WrappedGroup(dist.ProcessGroup):
+class WrappedGroup(Subclassed):
     """torch fills it with its backends, as it would a plain group.
 
     While an aid is on, its class is `_AidedGroup`. Overrides that came and went would not do:
