@@ -26,7 +26,7 @@ CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
 	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu test-integrations scaling \
-	reference
+	reference environments
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
@@ -51,6 +51,11 @@ test-upstream test-hosts test-slow: test-%: $(PACKAGE)
 test-mpi: $(PACKAGE)
 	VENV=$(abspath $(VENV)) tests/environments/mpi.sh .venv-mpi
 	$(PYTEST) -m mpi tests/backends/mpi $(ARGS)
+
+# Those that CI uses. Each test target also builds its own.
+environments:
+	tests/environments/xla.sh $(ENVIRONMENTS)/xla
+	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
 
 test-xla test-ipex: test-%:
 	tests/environments/$*.sh $(ENVIRONMENTS)/$*
@@ -84,8 +89,9 @@ test-native:
 test-packaging: $(TOOLS)
 	tests/environments/packaging.sh $(abspath $(BIN))/python
 
+# torch warns each time that a process comes back as another rank.
 chaos: $(PACKAGE)
-	$(BIN)/python tests/chaos/chaos.py $(FAULTS) $(ARGS)
+	TORCH_CPP_LOG_LEVEL=ERROR $(BIN)/python tests/chaos/chaos.py $(FAULTS) $(ARGS)
 
 lint: $(PACKAGE)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import inspect
 import statistics
 import timeit
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ def main() -> None:
         for n in range(PAIRS)
     ]
 
-    def microseconds(group: dist.ProcessGroup) -> float:
+    def microseconds(group: Any) -> float:
         seconds = timeit.timeit(lambda: dist.all_reduce(tensor, group=group), number=CALLS)
         return seconds / CALLS * 1e6
 
