@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from .._base.errors import CommError
 from .._base.torch_internals import uncompiled
+from .._ops.primitives import Primitives
 from .._runtime.native import Pending
 from .._runtime.work import Handle
 from .bridge import METHODS, Bridge
@@ -17,14 +18,18 @@ from .work import DONE, BridgeWork
 
 
 class _NativeBridgeWork(BridgeWork):
-    """The native path makes it, and sets `_pending` alone."""
+    """The native path makes it, and sets only the two fields."""
 
     _pending: Pending
-    _native_work: Callable[[Pending], Handle]
+    _bridge: Bridge
+
+    @property
+    def _group(self) -> Primitives:  # type: ignore[override]
+        return self._bridge.backend
 
     @functools.cached_property
     def _work(self) -> Handle:  # type: ignore[override]
-        return self._native_work(self._pending)
+        return self._bridge.state.executor.native_work(self._pending)
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -38,15 +43,13 @@ class _NativeBridgeWork(BridgeWork):
 
 def add_native_methods(group: dist.ProcessGroup, bridge: Bridge) -> list[str]:
     """Puts them in front of the class's methods, which get what they pass on. Returns the names."""
-    executor = bridge.state.executor
-    if not executor.native:
+    native, added = bridge.state.executor.native, []
+    if not native:
         return []
-    fields = {"_group": bridge.backend, "_native_work": executor.native_work}
-    handle, added = type("BridgeWork", (_NativeBridgeWork,), fields), []
     for name, aliases in METHODS.items():
         for spelling in {name, *aliases} & vars(type(group)).keys():
             general = _weakly(getattr(type(group), spelling), group)
-            if method := executor.native.c10d_method(name, general, bridge, handle, DONE):
+            if method := native.c10d_method(name, general, bridge, _NativeBridgeWork, DONE):
                 # Callers in C++ would not take a built-in function for an override.
                 setattr(group, spelling, functools.partial(method))
                 added.append(spelling)

@@ -100,6 +100,36 @@ def a_handle_has_all_of_works_methods():
 
 
 @scenario
+def a_handle_that_is_used_again_keeps_nothing():
+    work = dist.all_reduce(x := torch.ones(3), async_op=True)
+    work.note = work.result()
+    address, references = id(work), [weakref.ref(work), weakref.ref(x)]
+    del work, x
+    assert [each() for each in references] == [None, None]
+    work = dist.all_reduce(y := torch.ones(5), async_op=True)
+    assert (id(work), hasattr(work, "note")) == (address, False)
+    assert work.result()[0] is y
+    work.circle, reference = work, weakref.ref(y)
+    del work, y
+    gc.collect()
+    assert reference() is None
+    assert dist.all_reduce(torch.ones(2), async_op=True).result()[0].tolist() == [2, 2]
+
+
+@scenario
+def a_handle_that_cpp_still_holds_is_not_used_again():
+    work = dist.all_reduce(torch.ones(3), async_op=True)
+    work.wait()
+    address, held_by_cpp = id(work), work.boxed()
+    del work
+    for _ in range(3):
+        work = dist.all_reduce(torch.ones(3), async_op=True)
+        assert work.wait()
+        assert id(work) != address
+    del held_by_cpp
+
+
+@scenario
 def a_group_goes_with_its_last_reference():
     gc.disable()
     group = weakref.ref(dist.new_group())

@@ -5,6 +5,7 @@
 #include "python/c10d_options.h"
 #include "python/libtorch.h"
 #include "python/native_path.h"
+#include "python/spare_works.h"
 
 namespace shm {
 namespace {
@@ -64,7 +65,7 @@ constexpr Signature kSignatures[] = {
 // Looked up once, and kept for the life of the process.
 struct {
   bool (*is_profiling)(), (*graphs_take_pending_work)();
-  PyObject *construct_work, *gate, *batch, *keep_count, *opts;
+  PyObject *bridge, *gate, *batch, *keep_count, *opts;
 } c10d_known;
 
 // The `self` of a method's function.
@@ -122,10 +123,9 @@ nb::object C10dMethod::run(Arguments arguments) const {
 }
 
 nb::object C10dMethod::handle_for(const Entry& entry, nb::handle pending, nb::handle first) const {
-  // Making one of torch's handles costs more than a small send.
   if (entry.is_send && nb::inst_ptr<Pending>(pending)->has_succeeded()) return done;
-  nb::object handle = make_handle(handle_type, pending);
-  checked(PyObject_CallOneArg(c10d_known.construct_work, handle.ptr()));
+  nb::object handle = with_pending(blank_work(handle_type), pending);
+  nb::setattr(handle, nb::handle(c10d_known.bridge), bridge);
   if (signature.method == "allreduce") {
     if (const Dense dense = read(first); dense.span.size == size_of(dense.dtype)) {
       bridge.attr(c10d_known.keep_count)(first, handle);
@@ -162,6 +162,7 @@ nb::object make_c10d_method(std::string_view name, nb::callable general, nb::obj
   }
   const auto type = signature->options ? OptionsType::find(signature->options) : std::nullopt;
   if (signature->options && !type) return nb::none();
+  keep_spare_works(handle_type);
   C10dMethod method{*signature,  type,   nb::borrow(intern(signature->op)),
                     general,     bridge, bridge.attr("state"),
                     handle_type, done};
@@ -174,8 +175,7 @@ void bind_c10d(nb::module_& module) {
   load_symbol(torch, known.is_profiling, "_ZN5torch8profiler4impl15profilerEnabledEv");
   load_symbol(torch, known.graphs_take_pending_work,
               "_ZN4c10d40allow_inflight_collective_as_graph_inputEv");
-  const nb::object work = nb::module_::import_("torch.distributed").attr("Work");
-  known.construct_work = nb::object(work.attr("__init__")).release().ptr();
+  known.bridge = intern("_bridge");
   known.gate = intern("gate");
   known.batch = intern("batch");
   known.keep_count = intern("keep_count");

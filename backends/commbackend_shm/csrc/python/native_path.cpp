@@ -118,10 +118,8 @@ nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
   return frames;
 }
 
-nb::object make_handle(nb::handle type, nb::handle pending) {
-  static PyObject *const no_arguments = PyTuple_New(0), *const name = intern("_pending");
-  auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
-  nb::object handle = checked(kind->tp_new(kind, no_arguments, nullptr));
+nb::object with_pending(nb::object handle, nb::handle pending) {
+  static PyObject* const name = intern("_pending");
   nb::setattr(handle, nb::handle(name), pending);
   return handle;
 }
@@ -135,7 +133,9 @@ PyMethodDef entry_function =
         PyObject* const async_op = entry.has_async_op && count ? arguments[count - 1] : Py_False;
         if (count == entry.arity && PyBool_Check(async_op)) [[likely]] {
           if (nb::object result = entry.run(arguments, async_op == Py_True); result.is_valid()) {
-            if (async_op == Py_True) result = make_handle(entry.path->handle_type, result);
+            if (async_op == Py_True) {
+              result = with_pending(bare_instance(entry.path->handle_type), result);
+            }
             return result.release().ptr();
           }
         }

@@ -64,8 +64,8 @@ struct Entry {
   int arity = 0;
 };
 
-// An instance of `type` with the attribute `_pending`. Its `__init__` does not run.
-nb::object make_handle(nb::handle type, nb::handle pending);
+// Sets the attribute `_pending` of `handle`, and returns it.
+nb::object with_pending(nb::object handle, nb::handle pending);
 
 // The framework's callables lead back to the backend, so the collector must see them.
 template <class T, nb::object T::*... members>
