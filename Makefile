@@ -18,6 +18,7 @@ BUILT := CMakeLists.txt $(shell find backends/commbackend_shm/csrc) $(wildcard b
 PYTEST := $(BIN)/python -m pytest
 # Environments with another torch or an MPI. They are large, so they outlive a checkout.
 ENVIRONMENTS ?= $(HOME)/.cache/commbackend-envs
+install_in = tests/environments/install_project.sh $(ENVIRONMENTS)/$(1) build/wheel/*.whl
 TORCH ?= 2.13.0
 FAULTS ?= 1000
 PARTS ?= trainers vllm sglang
@@ -26,7 +27,7 @@ CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
 	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu test-integrations scaling \
-	reference environments
+	reference environments wheel
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
@@ -57,23 +58,29 @@ environments:
 	tests/environments/xla.sh $(ENVIRONMENTS)/xla
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
 
-test-xla test-ipex: test-%:
+# One wheel serves every torch, and takes no compiling after $(VENV)'s own build.
+wheel: $(PACKAGE)
+	rm -rf build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) wheel --quiet --no-build-isolation --no-deps -w build/wheel .
+
+test-xla test-ipex: test-%: wheel
 	tests/environments/$*.sh $(ENVIRONMENTS)/$*
+	$(call install_in,$*)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest -m $* tests/backends/$* $(ARGS)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
 
 test-integrations: $(PARTS:%=test-integrations-%)
 
-test-integrations-%:
+test-integrations-%: wheel
 	tests/environments/integrations.sh $* $(ENVIRONMENTS)/$*
+	$(call install_in,$*)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest -m integrations tests/integrations/test_$*.py $(ARGS)
 
-test-torch:
+test-core: CHOSEN := -m "not slow" $(CORE_TESTS) tests/c10d/test_like_gloo.py
+test-torch test-core: wheel
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)
-	$(ENVIRONMENTS)/torch-$(TORCH)/bin/python -m pytest $(ARGS)
-
-test-core:
-	$(MAKE) test-torch ARGS='-m "not slow" $(CORE_TESTS) tests/c10d/test_like_gloo.py $(ARGS)'
+	$(call install_in,torch-$(TORCH))
+	$(ENVIRONMENTS)/torch-$(TORCH)/bin/python -m pytest $(CHOSEN) $(ARGS)
 
 # These two build without a network, in the environment that the machine has.
 test-gpu:

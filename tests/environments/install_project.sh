@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
-# Installs the working tree and its test tools into the environment DIR, which has its own torch.
-# The build stays in DIR, so that a second run compiles only what has changed.
+# Installs WHEEL and the test tools into the environment DIR, which has its own torch.
 set -euo pipefail
 
-home=$(realpath "${1:?usage: install_project.sh DIR}")
-cd "$(dirname "$0")/../.."
-export PATH=$home/bin:$PATH PIP_DISABLE_PIP_VERSION_CHECK=1
+usage="usage: install_project.sh DIR WHEEL"
+home=${1:?$usage} wheel=${2:?$usage}
+export PIP_DISABLE_PIP_VERSION_CHECK=1
 
-grep -v '^torch==' requirements-dev.txt >"$home/constraints.txt"
-python -m pip install --quiet --constraint "$home/constraints.txt" \
-  cmake ninja nanobind scikit-build-core numpy pytest pytest-timeout
-python -m pip install --quiet --no-build-isolation --config-settings "build-dir=$home/build" .
+grep -v '^torch==' "$(dirname "$0")/../../requirements-dev.txt" >"$home/constraints.txt"
+"$home/bin/python" -m pip install --quiet --constraint "$home/constraints.txt" \
+  numpy pytest pytest-timeout "$wheel"
+# The version stays the same when the tree changes.
+"$home/bin/python" -m pip install --quiet --force-reinstall --no-deps "$wheel"

@@ -27,7 +27,7 @@ vllm)
 sglang)
   # SGLang imports torchvision, whose only build for a CPU torch is conda-forge's.
   [[ -x $home/bin/python ]] || micromamba create --yes --quiet --prefix "$home" \
-    --channel conda-forge python=3.11 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
+    --channel conda-forge "$("$here/conda_python.sh")" pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
   # Its wheel requires CUDA's packages. These are the ones that it imports on the CPU.
   install --no-deps sglang==1.0.1
   install --no-warn-conflicts transformers==5.19.0 compressed-tensors==0.18.0 openai==2.8.0 \
@@ -43,4 +43,3 @@ esac
 
 [[ $part == sglang ]] || HF_HUB_DISABLE_TELEMETRY=1 "$home/bin/hf" download --quiet \
   EleutherAI/pythia-160m --include '*.json' --include '*.txt' --include model.safetensors --exclude '*/*'
-"$here/install_project.sh" "$home"

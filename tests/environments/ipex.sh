@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds DIR, of about 7 GB: Intel's extension with its torch, from PyPI, and this project.
+# Builds DIR, of about 7 GB: Intel's extension with its torch, from PyPI.
 set -euo pipefail
 
 home=$(realpath -m "${1:?usage: ipex.sh DIR}")
@@ -11,4 +11,3 @@ if [[ ! -x $home/bin/python || $(cat "$home/recipe" 2>/dev/null) != "$recipe" ]]
   "$home/bin/python" -m pip install --quiet $recipe
   echo "$recipe" >"$home/recipe"
 fi
-"$(dirname "$0")/install_project.sh" "$home"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds an environment in DIR with that release of torch, the project and what its tests import.
+# Builds an environment in DIR with that release of torch and what the tests import.
 set -euo pipefail
 
 version=${1:?usage: torch.sh VERSION DIR}
@@ -8,4 +8,3 @@ home=$(realpath -m "${2:?usage: torch.sh VERSION DIR}")
 [[ -x $home/bin/python ]] || "${PYTHON:-python3}" -m venv "$home"
 "$home/bin/python" -m pip install --quiet "torch==$version" \
   matplotlib expecttest transformers accelerate
-"$(dirname "$0")/install_project.sh" "$home"
