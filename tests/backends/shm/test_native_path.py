@@ -13,6 +13,7 @@ from entries import DECLINED, Entries
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import commbackend as cb
+from commbackend_shm._core import Pin
 
 SUM, MAX = cb.ReduceOp.SUM, cb.ReduceOp.MAX
 LARGE = 1 << 18
@@ -265,10 +266,13 @@ def test_a_call_that_nobody_waits_for_ends_and_lets_go_of_its_tensor(ranks, coun
 
 
 @pytest.mark.parametrize("count", [1, 1 << 24])  # memory of this size goes back to the kernel
-def test_a_storage_can_be_resized_to_nothing_while_a_call_is_pending(ranks, count):
+@pytest.mark.parametrize("pinned_before", [False, True])
+def test_a_storage_can_be_resized_to_nothing_while_a_call_is_pending(ranks, count, pinned_before):
     def rank(world):
         entries, peer = Entries(world.new_group()), 1 - world.rank
         tensors = [torch.ones(count) for _ in range(3)]
+        for tensor in tensors if pinned_before else ():
+            Pin(tensor)
         if world.rank:
             world.barrier()
         handles = [

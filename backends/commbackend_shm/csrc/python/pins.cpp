@@ -1,6 +1,7 @@
 #include "python/pins.h"
 
 #include <algorithm>
+#include <span>
 
 #include "python/libtorch.h"
 #include "python/objects.h"
@@ -9,7 +10,36 @@ namespace shm {
 
 namespace {
 
-PyObject *untyped_storage, *is_shared, *initialized, *accelerators[2];
+PyObject *tensor_type, *untyped_storage, *is_shared, *initialized, *accelerators[2];
+
+// c10::isSharedStorageAlias, and where a tensor holds its TensorImpl and that its c10::Storage.
+bool (*are_sharers)(const void* storage, const void* other);
+size_t impl_word, impl_storage_word;
+
+void* const* words_of(const void* object) { return static_cast<void* const*>(object); }
+
+void find_tensors_storages(nb::handle torch) {
+  const nb::object sample = torch.attr("empty")(1, nb::arg("device") = "cpu");
+  const auto word = find_cdata_word(sample);
+  if (!word) return;
+  impl_word = *word;
+  const auto storage = nb::cast<uintptr_t>(sample.attr("untyped_storage")().attr("_cdata"));
+  const std::span first_members(words_of(words_of(sample.ptr())[impl_word]), 4);
+  const auto member = std::ranges::find(first_members, reinterpret_cast<void*>(storage));
+  if (member == first_members.end()) return;
+  impl_storage_word = member - first_members.begin();
+  load_symbol(torch, are_sharers, "_ZN3c1020isSharedStorageAliasERKNS_7StorageES2_");
+}
+
+// The tensor's c10::Storage if its memory has been shared before, and else null. Asking Python
+// whether it may be shared takes longer than a small collective.
+const void* storage_shared_before(nb::handle tensor) {
+  if (!are_sharers ||
+      !PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type)))
+    return nullptr;
+  void* const* const storage = words_of(words_of(tensor.ptr())[impl_word]) + impl_storage_word;
+  return *storage && are_sharers(storage, storage) ? storage : nullptr;
+}
 
 // Sharing replaces the memory's deleter, by which torch knows what is mapped from a file, and its
 // context, by which it follows the copies from page-locked memory.
@@ -25,6 +55,7 @@ bool may_share(nb::handle tensor, nb::handle storage) {
 
 void Pins::look_up(nb::handle torch) {
   const auto keep = [](nb::object object) { return object.release().ptr(); };
+  tensor_type = keep(torch.attr("Tensor"));
   untyped_storage = keep(torch.attr("Tensor").attr("untyped_storage"));
   is_shared = keep(torch.attr("_C").attr("StorageBase").attr("is_shared"));
   initialized = intern("_initialized");
@@ -34,7 +65,9 @@ void Pins::look_up(nb::handle torch) {
   // A debug build insists that only its own smart pointer deletes a storage.
   if (!word || nb::bool_(torch.attr("version").attr("debug"))) return;
   storage_word_ = *word;
-  load_symbol(torch, share_, "_ZN3c1035newStorageImplFromRefcountedDataPtrERKNS_7StorageE");
+  if (load_symbol(torch, share_, "_ZN3c1035newStorageImplFromRefcountedDataPtrERKNS_7StorageE")) {
+    find_tensors_storages(torch);
+  }
 }
 
 void Pins::add(nb::handle tensors) {
@@ -44,14 +77,17 @@ void Pins::add(nb::handle tensors) {
     return;
   }
   Pin& pin = pins_.emplace_back();
-  nb::object storage = checked(PyObject_CallOneArg(untyped_storage, tensors.ptr()));
-  if (share_ && may_share(tensors, storage)) {
+  const auto share = [&](const void* storage) {
     try {
-      pin.sharer = share_(reinterpret_cast<void* const*>(storage.ptr()) + storage_word_);
-      return;
+      pin.sharer = share_(storage);
     } catch (const std::exception&) {  // it has no allocator, so it cannot be resized either
     }
-  }
+    return pin.sharer != nullptr;
+  };
+  if (const void* const known = storage_shared_before(tensors); known && share(known)) return;
+  nb::object storage = checked(PyObject_CallOneArg(untyped_storage, tensors.ptr()));
+  if (share_ && may_share(tensors, storage) && share(words_of(storage.ptr()) + storage_word_))
+    return;
   pin.storage = std::move(storage);
 }
 

@@ -6,8 +6,8 @@
 
 namespace shm {
 
-// From now on no instance of `type` is freed: it only loses its attributes. That is so for the first
-// type given, and only on a torch where it can be seen whether C++ still holds a `Work`.
+// From now on no instance of `type` is freed: it only loses its attributes. That is so for the
+// first type given, and only on a torch where it can be seen whether C++ still holds a `Work`.
 void keep_spare_works(nanobind::handle type);
 
 // An instance of `type` with no attributes, on which only `Work.__init__` has run.
