@@ -158,10 +158,10 @@ class NativePath:
         """The process group's method of that name, if there is one for this torch.
 
         It runs the entry that `bridge.state.gate` holds, and returns `done` or a `handle`, which is
-        a subclass of torch's Work, with `_pending` and `_bridge` set. A handle that nobody holds any
-        more is used again. It shows an async all-reduce of one number to `bridge.keep_count`. It
-        passes on to `general` what that entry does not take, any call with a timeout or under the
-        profiler, and an async one while `bridge.batch` is not None.
+        a subclass of torch's Work, with `_pending` and `_bridge` set. A handle that nobody holds
+        any more is used again. It shows an async all-reduce of one number to `bridge.keep_count`.
+        It passes on to `general` what that entry does not take, any call with a timeout or under
+        the profiler, and an async one while `bridge.batch` is not None.
         """
     def drain(self) -> None:
         """Finishes the async collectives. It does not raise their failure."""
