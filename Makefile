@@ -27,7 +27,7 @@ CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
 	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu test-integrations scaling \
-	reference environments wheel
+	test-programs reference environments wheel
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
@@ -46,7 +46,7 @@ demo: $(PACKAGE)
 test: $(PACKAGE)
 	$(PYTEST) $(ARGS)
 
-test-upstream test-hosts test-slow: test-%: $(PACKAGE)
+test-programs test-upstream test-hosts test-slow: test-%: $(PACKAGE)
 	$(PYTEST) -m $* $(ARGS)
 
 test-mpi: $(PACKAGE)
@@ -76,6 +76,7 @@ test-integrations-%: wheel
 	$(call install_in,$*)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest -m integrations tests/integrations/test_$*.py $(ARGS)
 
+test-torch: CHOSEN := -m "not (slow or upstream or mpi or hosts or xla or ipex or integrations)"
 test-core: CHOSEN := -m "not slow" $(CORE_TESTS) tests/c10d/test_like_gloo.py
 test-torch test-core: wheel
 	tests/environments/torch.sh $(TORCH) $(ENVIRONMENTS)/torch-$(TORCH)

@@ -127,6 +127,7 @@ def test_without_its_store_it_says_what_to_do(processes):
     assert "file:// init_method" in processes(rank, 2, env=env, wait_for=[1])[1].value
 
 
+@pytest.mark.programs
 def test_the_example_finishes_its_training():
     example = Path(__file__).parents[2] / "examples" / "survive_a_crash.py"
     output = subprocess.check_output([sys.executable, example], text=True)

@@ -126,6 +126,7 @@ def descendants(pid):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.programs
 def test_a_terminal_shows_progress_and_ctrl_c_leaves_no_process():
     terminal, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))

@@ -73,6 +73,7 @@ def start(tmp_path):
         process.wait()
 
 
+@pytest.mark.programs
 def test_an_accelerate_script_runs_unmodified_and_gives_its_status(start):
     arguments = ["--", "-n", "5", "--m", "3", "--log", "x", "--debug", "two words"]
     job = start(
@@ -85,6 +86,7 @@ def test_an_accelerate_script_runs_unmodified_and_gives_its_status(start):
     assert "rank 1 exited with status 7" in errors
 
 
+@pytest.mark.programs
 def test_ctrl_c_leaves_no_process(start):
     job = start(WAITING_SCRIPT, "-n", "2")
     ranks = [int(job.stdout.readline()) for _ in range(2)]

@@ -51,6 +51,7 @@ def run(tmp_path, launcher, *arguments, text=SCRIPT):
     return json.loads(job.stdout), job.stderr
 
 
+@pytest.mark.programs
 def test_a_job_on_gloo_gains_the_switches_the_trace_and_the_checks(tmp_path):
     flags = ["--wrap", "--off", "all_reduce", "--debug", "--trace", tmp_path / "trace.json"]
     ranks, _ = run(tmp_path, ["commbackend", "run", *flags], "gloo", "mistake")

@@ -72,6 +72,7 @@ def ddp_with_a_sleeper(spec):
     return seen
 
 
+@pytest.mark.programs
 def test_it_names_a_sleeping_rank_and_its_line(processes, backend):
     outcomes = processes(ddp_with_a_sleeper, 4, backend)
     assert all(outcome.returned for outcome in outcomes), [o.traceback for o in outcomes]

@@ -37,11 +37,13 @@ def results(tmp_path_factory):
     return run_ranks(both_examples, 2, "shm", args=(str(tmp_path_factory.mktemp("model")),))[0]
 
 
+@pytest.mark.programs
 def test_generation_matches_one_process(results):
     tokens = {name: tokens for name, (_, tokens) in results[0].items()}
     assert tokens["Gloo"] == tokens["shm"] == tokens["one process"] != tokens["communication off"]
 
 
+@pytest.mark.programs
 def test_training_matches_one_process(results):
     matches = {name: difference < 1e-5 for name, _, _, difference in results[1]}
     assert matches == {"Gloo": True, "shm": True, "communication off": False}

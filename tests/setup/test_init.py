@@ -84,6 +84,7 @@ def test_mpirun_and_srun_need_no_address_on_one_host(processes, tmp_path, variab
     assert_pair(processes(rank, 2))
 
 
+@pytest.mark.programs
 def test_torchrun_and_an_exit_without_destroy(tmp_path):
     script = tmp_path / "job.py"
     script.write_text(

@@ -170,6 +170,7 @@ run_ranks(hang, 2, "gloo")
 """
 
 
+@pytest.mark.programs
 def test_ranks_end_when_a_script_is_interrupted_or_killed():
     """The script has no main guard, and no file."""
     command = [sys.executable, "-c", SCRIPT]

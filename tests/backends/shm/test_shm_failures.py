@@ -253,6 +253,7 @@ def test_too_little_memory_raises_everywhere_with_the_sizes(processes, spec):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="mounting a small /dev/shm needs root")
+@pytest.mark.programs
 def test_a_small_dev_shm_is_no_limit():
     program = """
 import torch, commbackend as cb
