@@ -13,6 +13,12 @@ from pathlib import Path
 from typing import Any
 
 PROMPT = "The fastest way for two programs to share memory is"
+#: The heads stay whole, since two ranks cannot share an odd number of them.
+MLPS = {
+    "model.layers.*.mlp.gate_proj": "colwise",
+    "model.layers.*.mlp.up_proj": "colwise",
+    "model.layers.*.mlp.down_proj": "rowwise",
+}
 
 #: From the number of tokens wanted to their ids.
 Generate = Callable[[int], list[int]]
@@ -25,7 +31,7 @@ def under_transformers(model: str, backend: str) -> Iterator[Generate]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     dist.init_process_group(backend)
-    split: Any = AutoModelForCausalLM.from_pretrained(model, tp_plan="auto", dtype=torch.bfloat16)
+    split: Any = AutoModelForCausalLM.from_pretrained(model, tp_plan=MLPS, dtype=torch.bfloat16)
     prompt = AutoTokenizer.from_pretrained(model)(PROMPT, return_tensors="pt")
 
     def generate(count: int) -> list[int]:

@@ -15,7 +15,8 @@ from typing import Any
 from isolation import TWO_RANKS, run_isolated
 from tabulate import tabulate
 
-MODEL = "EleutherAI/pythia-160m"
+#: Transformers cannot split GPT-2's layers, nor vLLM SmolLM2's nine heads.
+MODELS = {"transformers": "HuggingFaceTB/SmolLM2-135M-Instruct", "vllm": "openai-community/gpt2"}
 #: Each engine's environment.
 ENGINES = {"transformers": "trainers", "vllm": "vllm"}
 
@@ -32,7 +33,7 @@ def generate(
     cores = "|".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     launcher: tuple[str, ...] = ()
     variables = dict(variables)
-    settings = {"model": MODEL}
+    settings = {"model": MODELS[engine]}
     if engine == "transformers":
         launcher, settings["backend"] = TWO_RANKS, "commbackend" if ours else "gloo"
     else:
@@ -68,9 +69,10 @@ def main() -> None:
             for ours in (False, True)
         )
         rates = [_rate(options.tokens, run["seconds"]) for run in (default, ours)]
-        rows.append([engine, *rates, "yes" if default["tokens"] == ours["tokens"] else "no"])
-    print(f"Tokens per second of {MODEL}: the median, and the range")
-    print(tabulate(rows, ["engine", "default", "commbackend", "same tokens"]))
+        same = "yes" if default["tokens"] == ours["tokens"] else "no"
+        rows.append([engine, MODELS[engine], *rates, same])
+    print("Tokens per second: the median, and the range")
+    print(tabulate(rows, ["engine", "model", "default", "commbackend", "same tokens"]))
 
 
 def _rate(tokens: int, seconds: list[float]) -> str:

@@ -12,6 +12,10 @@ with_torch() {
   [[ -x $home/bin/python ]] || "${PYTHON:-python3}" -m venv "$home"
   install "torch==$1"
 }
+fetch() {
+  HF_HUB_DISABLE_TELEMETRY=1 "$home/bin/hf" download --quiet "$1" \
+    --include '*.json' --include '*.txt' --include model.safetensors --exclude '*/*'
+}
 
 case $part in
 trainers)
@@ -19,10 +23,12 @@ trainers)
   install --upgrade setuptools wheel ninja
   DS_ACCELERATOR=cpu install --no-build-isolation transformers==5.27.1 accelerate==1.16.0 \
     deepspeed==0.20.3 lightning==2.6.6 'ray[train]==2.61.0'
+  fetch HuggingFaceTB/SmolLM2-135M-Instruct
   ;;
 vllm)
   with_torch 2.13.0
   "$here/integrations_vllm.sh" "$home"
+  fetch openai-community/gpt2
   ;;
 sglang)
   # SGLang imports torchvision, whose only build for a CPU torch is conda-forge's.
@@ -40,6 +46,3 @@ sglang)
   exit 2
   ;;
 esac
-
-[[ $part == sglang ]] || HF_HUB_DISABLE_TELEMETRY=1 "$home/bin/hf" download --quiet \
-  EleutherAI/pythia-160m --include '*.json' --include '*.txt' --include model.safetensors --exclude '*/*'
