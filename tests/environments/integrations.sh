@@ -13,8 +13,9 @@ with_torch() {
   install "torch==$1"
 }
 fetch() {
-  HF_HUB_DISABLE_TELEMETRY=1 "$home/bin/hf" download --quiet "$1" \
-    --include '*.json' --include '*.txt' --include model.safetensors --exclude '*/*'
+  HF_HUB_DISABLE_TELEMETRY=1 "$home/bin/python" -c 'import sys, transformers
+for kind in transformers.AutoTokenizer, transformers.AutoModelForCausalLM:
+    kind.from_pretrained(sys.argv[1])' "$1"
 }
 
 case $part in

@@ -3,7 +3,7 @@
 #
 # PyPI's wheels are for CUDA, and vLLM's own build clones oneDNN and compiles every kernel three
 # times. This compiles the kernels once, without oneDNN, so that linear layers fall back to torch's,
-# and with attention for one head size. The Python is unchanged, and so is vLLM's own all-reduce.
+# and with attention for one head size. vLLM's own all-reduce is unchanged.
 set -euo pipefail
 
 home=$(realpath "${1:?usage: integrations_vllm.sh DIR}")
@@ -31,6 +31,9 @@ if [[ ! -f csrc/cpu/cpu_attn_dispatch_generated.h ]]; then
 fi
 
 path() { python -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
+# On AMX, small linear layers would go to a kernel that is not built.
+sed -i 's/^\(_CPU_SGL_GEMM_MAX_WEIGHT_BYTES =\).*/\1 0/' \
+  "$(path purelib)/vllm/model_executor/layers/utils.py"
 # Each is the library that vLLM loads on such a CPU. Its own shared memory needs AVX-512.
 if grep -qw avx512bw /proc/cpuinfo; then
   export LIBRARY=_C_AVX512 SIMD="-mavx512f -mavx512vl -mavx512bw -mavx512dq" MORE="shm cpu_wna16"
