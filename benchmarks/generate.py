@@ -13,11 +13,10 @@ from pathlib import Path
 from typing import Any
 
 PROMPT = "The fastest way for two programs to share memory is"
-#: The heads stay whole, since two ranks cannot share an odd number of them.
-MLPS = {
-    "model.layers.*.mlp.gate_proj": "colwise",
-    "model.layers.*.mlp.up_proj": "colwise",
-    "model.layers.*.mlp.down_proj": "rowwise",
+#: Attention runs on all the heads, since two ranks cannot share an odd number of them.
+WHOLE_HEADS = {
+    **{f"model.layers.*.self_attn.{name}_proj": "colwise_gather_output" for name in "qkv"},
+    "model.layers.*.self_attn.o_proj": "rowwise_split_input",
 }
 
 #: From the number of tokens wanted to their ids.
@@ -29,9 +28,12 @@ def under_transformers(model: str, backend: str) -> Iterator[Generate]:
     import torch
     import torch.distributed as dist
     from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.distributed import DistributedConfig
 
     dist.init_process_group(backend)
-    split: Any = AutoModelForCausalLM.from_pretrained(model, tp_plan=MLPS, dtype=torch.bfloat16)
+    split: Any = AutoModelForCausalLM.from_pretrained(
+        model, distributed_config=DistributedConfig(tp_plan=WHOLE_HEADS), dtype=torch.bfloat16
+    )
     prompt = AutoTokenizer.from_pretrained(model)(PROMPT, return_tensors="pt")
 
     def generate(count: int) -> list[int]:
