@@ -31,9 +31,9 @@ if [[ ! -f csrc/cpu/cpu_attn_dispatch_generated.h ]]; then
 fi
 
 path() { python -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
-# On AMX, small linear layers would go to a kernel that is not built.
-sed -i 's/^\(_CPU_SGL_GEMM_MAX_WEIGHT_BYTES =\).*/\1 0/' \
-  "$(path purelib)/vllm/model_executor/layers/utils.py"
+# Its kernels for AMX are not built, so it must not choose them.
+sed -i 's/torch.cpu._is_amx_tile_supported()/False/' \
+  "$(path purelib)"/vllm/{model_executor/layers/utils,v1/attention/backends/cpu_attn}.py
 # Each is the library that vLLM loads on such a CPU. Its own shared memory needs AVX-512.
 if grep -qw avx512bw /proc/cpuinfo; then
   export LIBRARY=_C_AVX512 SIMD="-mavx512f -mavx512vl -mavx512bw -mavx512dq" MORE="shm cpu_wna16"
