@@ -34,13 +34,12 @@ path() { python -c "import sysconfig; print(sysconfig.get_path('$1'))"; }
 # Its kernels for AMX are not built, so it must not choose them.
 sed -i 's/torch.cpu._is_amx_tile_supported()/False/' \
   "$(path purelib)"/vllm/{model_executor/layers/utils,v1/attention/backends/cpu_attn}.py
-# Each is the library that vLLM loads on such a CPU. Its own shared memory needs AVX-512.
-if grep -qw avx512bw /proc/cpuinfo; then
-  export LIBRARY=_C_AVX512 SIMD="-mavx512f -mavx512vl -mavx512bw -mavx512dq" MORE="shm cpu_wna16"
-  grep -qw avx512_bf16 /proc/cpuinfo && LIBRARY=_C
-else
-  export LIBRARY=_C_AVX2 SIMD=-mavx2 MORE=
-fi
+# Each is the library that vLLM loads on such a CPU. Its own shared memory is built only where it rounds
+# sums of bfloat16 as Gloo does. Elsewhere it truncates them, and so generates other tokens.
+export LIBRARY=_C_AVX2 SIMD=-mavx2 MORE=
+grep -qw avx512bw /proc/cpuinfo && LIBRARY=_C_AVX512
+grep -qw avx512_bf16 /proc/cpuinfo &&
+  LIBRARY=_C SIMD="-mavx512f -mavx512vl -mavx512bw -mavx512dq -mavx512bf16" MORE="shm cpu_wna16"
 make --silent --jobs "${JOBS:-$(nproc)}" --file - SITE="$(path purelib)" HEADERS="$(path include)" <<'MAKE'
 FLAGS := -std=gnu++20 -DNDEBUG -O3 -w -fPIC -fopenmp -mf16c $(SIMD) \
 	-DVLLM_CPU_EXTENSION -DVLLM_NUMA_DISABLED -DPy_LIMITED_API=3 -Icsrc -I$(HEADERS) \
