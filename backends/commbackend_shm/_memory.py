@@ -4,8 +4,9 @@ import contextlib
 import mmap
 import os
 import resource
+from collections.abc import Sequence
 
-from commbackend import Backend, BackendUnavailableError
+from commbackend import Backend, BackendUnavailableError, CommTimeoutError
 
 from . import _core
 from ._handover import Share, fetch, offering
@@ -32,7 +33,7 @@ def share_memory(
     with contextlib.ExitStack() as stack:
         fds: list[int] = []
         stack.callback(lambda: [*map(os.close, fds)])
-        ticket, problem, heap = None, None, None
+        ticket, problem, heap, timed_out = None, None, None, False
         if group.rank == 0:
             try:
                 _require_room(needed_bytes * group.size)
@@ -48,6 +49,8 @@ def share_memory(
             if group.rank != 0:
                 fds += fetch(answers[0][1], group.timeout)
             fd, *heap_fds = fds
+        except TimeoutError:
+            timed_out = True
         except (OSError, ValueError) as error:
             problem = (
                 f"cannot reach the memory of rank {group.ranks[0]} ({error}). shm needs one host, "
@@ -61,9 +64,16 @@ def share_memory(
             except (OSError, RuntimeError, MemoryError) as error:
                 problem = f"could not reserve {need}: {error}"
             heap = _map_heap(group, *heap_fds) if heap_fds else None
-        answers = share([problem, heap is not None])
-        _raise_problems(group, [problem for problem, _ in answers])
-        return mapping, heap if all(has_heap for _, has_heap in answers) else None
+        problems, heaps, timeouts = zip(*share([problem, heap is not None, timed_out]), strict=True)
+        if any(timeouts):
+            raise CommTimeoutError(
+                f"shm: rank {group.ranks[0]} did not hand over the memory in {group.timeout:g} s",
+                group.ranks[:1],
+            )
+        if any(problems):
+            share(None)  # raises if the cause is that rank 0 has been lost since it answered
+        _raise_problems(group, problems)
+        return mapping, heap if all(heaps) else None
 
 
 def whole_pages(size: int) -> int:
@@ -94,7 +104,7 @@ def _map_heap(group: Backend, fd: int) -> _core.Heap | None:
         return None
 
 
-def _raise_problems(group: Backend, problems: list[str | None]) -> None:
+def _raise_problems(group: Backend, problems: Sequence[str | None]) -> None:
     troubled = {rank: text for rank, text in zip(group.ranks, problems, strict=True) if text}
     if troubled:
         rank, text = next(iter(troubled.items()))

@@ -266,6 +266,29 @@ print(run_ranks(fill, 2, "shm"))
     assert subprocess.check_output(command, text=True).strip() == str([float(32 << 20)] * 2)
 
 
+@pytest.mark.parametrize(
+    ("fault", "kind"), [(signal.SIGINT, cb.PeerError), (signal.SIGSTOP, cb.CommTimeoutError)]
+)
+def test_a_rank_that_is_lost_as_it_hands_over_the_memory_is_named(processes, fault, kind):
+    def rank():
+        from commbackend_shm import _memory
+
+        fetch, reserve = _memory.fetch, os.posix_fallocate
+
+        def reserve_and_soon_fail(*arguments):
+            threading.Timer(0.1, os.kill, (os.getpid(), fault)).start()
+            reserve(*arguments)
+
+        if os.environ["RANK"] == "0":
+            os.posix_fallocate = reserve_and_soon_fail
+        _memory.fetch = lambda *arguments: time.sleep(0.6) or fetch(*arguments)
+        with pytest.raises(kind) as caught:
+            cb.init("shm", timeout=2 if fault == signal.SIGSTOP else 30)
+        return caught.value.ranks
+
+    assert [list(ranks) for ranks in values(processes(rank, 2, wait_for=[1])[1:])] == [[0]]
+
+
 @pytest.mark.parametrize("moment", ["during set-up", "after set-up"])
 def test_killing_every_rank_leaves_nothing_behind(processes, ranks, moment):
     def rank():
