@@ -36,6 +36,7 @@ std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
 
 World::World(int size, Tuning tuning, double timeout, bool spins)
     : memory(new_memory(size, Layout(size, tuning).region_bytes())) {
+  tuning.claims = true;  // on any CPU, so that the sanitizers see those writes
   Config config{0,
                 std::vector<int>(size),
                 "test",

@@ -38,6 +38,27 @@ TEST(many_pending_messages_match_by_tag_and_keep_their_order) {
   });
 }
 
+TEST(streams_of_any_lengths_trade_their_fragments_and_give_them_all_back) {
+  for (const int size : {1, 2}) {
+    World(size).run([&](Group& group, int rank, WaitHooks& hooks) {
+      const int peer = size - 1 - rank;
+      for (int round = 0; round < 40; ++round) {
+        const auto stream = [&](int from) {
+          std::vector<uint32_t> values(
+              (kEagerBytes + mix(from, round) % (12 * kFragmentBytes)) / 4 + 1);
+          std::iota(values.begin(), values.end(), mix(round, from));
+          return values;
+        };
+        std::vector<uint32_t> sent = stream(rank), got(stream(peer).size());
+        const auto receive = group.p2p().start({false, span_of(got), kWord, peer, 0}, hooks);
+        group.p2p().wait(*group.p2p().start({true, span_of(sent), kWord, peer, 0}, hooks), hooks);
+        group.p2p().wait(*receive, hooks);
+        CHECK(got == stream(peer));
+      }
+    });
+  }
+}
+
 TEST(a_receive_from_any_source_learns_its_sender) {
   World(4).run([](Group& group, int rank, WaitHooks& hooks) {
     uint32_t value = rank, senders = 0;

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "base/system.h"
 #include "base/types.h"
 
 namespace shm {
@@ -26,6 +27,7 @@ struct Tuning {
   std::string simd = "baseline";
   Route route = Route::kAuto;
   std::vector<int> domains = {};  // by rank, equal for those that share a cache; or none at all
+  bool claims = has_dies();       // see "Pairs" in sync/channel.h
 };
 
 struct Config {

@@ -26,6 +26,15 @@ void futex_wake_all(Word& word);
 // A thread that takes no signals: they must reach the thread that can act on them.
 std::thread start_thread(const char* name, std::span<const int> cpus, std::function<void()> body);
 
+// Whether the cores may lie on several dies, between which cache lines are slow to move.
+inline bool has_dies() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 inline void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

@@ -46,7 +46,7 @@ struct Lane {
   }
   // `one_way` says that this rank sends nothing back.
   void unstage(Span output, byte* outbox, CachePolicy policy, bool one_way) {
-    const bool claims = channel.is_pair() && (one_way || policy.cold);
+    const bool claims = channel.claims() && (one_way || policy.cold);
     copier.add({output.data, outbox, output.size, policy.cold, policy.past_cache, claims});
   }
   // The bytes from `at` on of what `peer` has for this rank, from its `outbox` unless it lends

@@ -13,6 +13,10 @@ bool matches(const Transfer& receive, int sender, const ControlMessage& message)
   return receive.tag == message.tag && (receive.peer == sender || receive.peer == kAnySource);
 }
 
+Span next_fragment(const Transfer& transfer) {
+  return transfer.data.clip(transfer.moved, kFragmentBytes);
+}
+
 std::string contents(DType dtype, size_t bytes, int tag) {
   return std::string("(") + kDTypes[static_cast<size_t>(dtype)].name + ", " +
          std::to_string(bytes / size_of(dtype)) + " elements, tag " + std::to_string(tag) + ")";
@@ -115,17 +119,7 @@ void P2PEngine::handle(int sender, const RingSlot& slot) {
     if (message.kind == kReturn) return end(*send.mapped());
     return link.sending.push_back(std::move(send.mapped()));
   }
-  if (message.kind == kFragment) {
-    if (link.receiving.empty()) throw_corrupt(sender);
-    Transfer& receive = *link.receiving.front();
-    const size_t due = receive.data.clip(receive.moved, kFragmentBytes).size;
-    if (message.id != receive.id || message.bytes != due || !BlockPool::holds(message.block, due)) {
-      throw_corrupt(sender);
-    }
-    copy_out(receive, message);
-    if (receive.ended()) link.receiving.pop_front();
-    return;
-  }
+  if (message.kind == kFragment || message.kind == kTraded) return read_fragment(sender, message);
 
   const bool fits = message.kind == kInline ? message.bytes <= kRingPayloadBytes
                     : message.kind == kEager
@@ -166,7 +160,9 @@ void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& 
     links_[sender]->in->return_inline_credit();
     end(*receive);
   } else if (message.kind == kEager) {
-    copy_out(*receive, message);
+    copy_next(*receive, segment_.block(sender, message.block), message.bytes);
+    BlockPool::release(segment_.control(sender), message.block, message.bytes);
+    end(*receive);
   } else if (message.kind == kLoan) {
     uint64_t offset;
     std::memcpy(&offset, payload, sizeof(offset));
@@ -181,9 +177,11 @@ void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& 
   }
 }
 
-void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, bool claims) {
+void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, Span refill) {
   const bool large = receive.data.size >= config_.tuning.stream_bytes;
+  const bool claims = config_.tuning.claims && !receive.lent && (large || !refill.size);
   copier_.add({receive.data.data + receive.moved, source, bytes, large, large, claims});
+  copier_.add({source, refill.data, refill.size, large});
   copier_.flush();
   receive.moved += bytes;
 }
@@ -194,7 +192,7 @@ bool P2PEngine::copy_loan(int sender) {
   if (link.borrowing.empty()) return false;
   Transfer& receive = *link.borrowing.front();
   const size_t bytes = receive.data.clip(receive.moved, 4 * kFragmentBytes).size;
-  copy_next(receive, receive.lent + receive.moved, bytes, /*claims=*/false);
+  copy_next(receive, receive.lent + receive.moved, bytes);
   if (receive.moved < receive.data.size) return true;
   // A sender that has given up may have reused the memory during the copy.
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -205,12 +203,29 @@ bool P2PEngine::copy_loan(int sender) {
   return true;
 }
 
-void P2PEngine::copy_out(Transfer& receive, const ControlMessage& message) {
-  copy_next(receive, segment_.block(receive.peer, message.block), message.bytes, /*claims=*/true);
-  BlockPool::release(segment_.control(receive.peer), message.block,
-                     message.kind == kEager ? message.bytes : kFragmentBytes);
+void P2PEngine::read_fragment(int sender, const ControlMessage& message) {
+  Link& link = *links_[sender];
+  if (link.receiving.empty()) throw_corrupt(sender);
+  Transfer& receive = *link.receiving.front();
+  const size_t due = next_fragment(receive).size;
+  if (message.id != receive.id || message.bytes != due ||
+      !BlockPool::holds(message.block, kFragmentBytes)) {
+    throw_corrupt(sender);
+  }
 
-  if (receive.moved == receive.data.size) end(receive);
+  const int owner = message.kind == kTraded ? config_.rank : sender;
+  RingSlot* const slot = link.sending.empty() ? nullptr : link.out->next();
+  copy_next(receive, segment_.block(owner, message.block), due,
+            slot ? next_fragment(*link.sending.front()) : Span{});
+  if (slot) {
+    publish_fragment(link, *slot, message.kind == kTraded ? kFragment : kTraded, message.block);
+  } else {
+    BlockPool::release(segment_.control(owner), message.block, kFragmentBytes);
+  }
+  if (receive.moved == receive.data.size) {
+    end(receive);
+    link.receiving.pop_front();
+  }
 }
 
 bool P2PEngine::write_ring(int receiver) {
@@ -281,18 +296,21 @@ bool P2PEngine::write_fragment(int receiver, RingSlot& slot) {
   const std::optional<int> block = pool_.take_fragment(receiver);
   if (!block) return false;
   Link& link = *links_[receiver];
+  copy_in(next_fragment(*link.sending.front()), *block);
+  publish_fragment(link, slot, kFragment, *block);
+  return true;
+}
+
+void P2PEngine::publish_fragment(Link& link, RingSlot& slot, ControlMessage::Kind kind, int block) {
   Transfer& send = *link.sending.front();
-  const Span part = send.data.clip(send.moved, kFragmentBytes);
-  copy_in(part, *block);
-  slot.message = {kFragment, send.dtype, static_cast<uint16_t>(*block),
-                  send.tag,  send.id,    part.size};
+  const size_t bytes = next_fragment(send).size;
+  slot.message = {kind, send.dtype, static_cast<uint16_t>(block), send.tag, send.id, bytes};
   link.out->publish(slot);
-  send.moved += part.size;
+  send.moved += bytes;
   if (send.moved == send.data.size) {
     end(send);
     link.sending.pop_front();
   }
-  return true;
 }
 
 void P2PEngine::copy_in(Span part, int block) {

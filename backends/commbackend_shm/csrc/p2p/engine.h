@@ -6,7 +6,8 @@
 //
 // Rendezvous, for large ones and whenever too many eager ones lie unmatched: the sender offers the
 // message, the receiver accepts once a receive matches it, and the sender streams it in fragments,
-// filling one while the receiver empties another.
+// filling one while the receiver empties another. A receiver that is streaming to the sender too
+// refills the fragment as it empties it, and trades it back, as a pair does in sync/channel.h.
 //
 // Loan, for a large one that lies in the sender's heap: the offer says where, and the receiver
 // copies it from there and then returns it.
@@ -109,12 +110,13 @@ class P2PEngine {
   void handle(int sender, const RingSlot& slot);
   void match(const Pointer& receive, int sender, const ControlMessage& message,
              const byte* payload);
-  void copy_out(Transfer& receive, const ControlMessage& message);
+  void read_fragment(int sender, const ControlMessage& message);
   bool copy_loan(int sender);
-  void copy_next(Transfer& receive, byte* source, size_t bytes, bool claims);
+  void copy_next(Transfer& receive, byte* source, size_t bytes, Span refill = {});
   bool write_ring(int receiver);
   void announce(const Pointer& transfer, RingSlot& slot);
   bool write_fragment(int receiver, RingSlot& slot);
+  void publish_fragment(Link& link, RingSlot& slot, ControlMessage::Kind kind, int block);
   void copy_in(Span part, int block);
   void end(Transfer& transfer);
   std::vector<Pointer> pending() const;

@@ -7,9 +7,9 @@
 //
 // Pairs: two ranks use one buffer each, and trade them in every round of flags, of which their
 // steps can have two. Between two rounds a rank has one to itself, so it puts its next data into
-// the very lines that it is reading. It writes to each line that it reads even if it sends nothing
-// back: a line that its holder has not written takes four times as long to move between the dies of
-// an AMD processor.
+// the very lines that it is reading. On AMD it also claims each line that it reads, by writing to
+// it even if it sends nothing back: a line that its holder has not written takes four times as long
+// to move between the dies. On Intel that only costs time.
 //
 // Why a pair is safe. Number the rounds of a channel 1, 2, ..., across steps and calls. After round
 // k, and until it publishes round k + 1, rank r touches only buffer (r + k) mod 2, so in the same
@@ -76,9 +76,10 @@ class Channel {
   // Not for a pair. Between the steps, this rank may begin to fill it.
   byte* next_buffer() const { return peers_[rank_].buffers[~step_ & 1]; }
   bool is_pair() const { return size_ == 2; }
+  bool claims() const { return is_pair() && config_.tuning.claims; }
   // For a reducer to write to: the outbox of a pair's other rank, or else null.
   byte* claimable(size_t bytes) const {
-    return is_pair() && bytes > kInlineBytes ? buffer(1 - rank_) : nullptr;
+    return claims() && bytes > kInlineBytes ? buffer(1 - rank_) : nullptr;
   }
 
   // What the ranks said, during the step that announced it.

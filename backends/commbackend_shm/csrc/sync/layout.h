@@ -59,7 +59,8 @@ struct FailureRecord {
 
 // Sends and receives: see p2p/engine.h.
 struct ControlMessage {
-  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment, kLoan, kReturn } kind;
+  // A traded fragment lies in a block of its receiver's.
+  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment, kTraded, kLoan, kReturn } kind;
   DType dtype;
   uint16_t block;
   int32_t tag;

@@ -44,14 +44,6 @@ class RouteSelector {
 
   bool is_far() const { return 2 * score_ > kSure; }
 
-  static bool has_dies() {
-#if defined(__x86_64__)
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
-  }
-
   Route route_;
   bool is_pair_, measures_;
   int score_ = 0;
