@@ -12,6 +12,8 @@ KIB, MIB = 1 << 10, 1 << 20
 _LINE = 64
 _MOST_DEFAULT_THREADS = 4
 _MOST_DEFAULT_STAGING = 32 * MIB  # of all ranks together
+# A virtual machine reports the L3 cache of the whole socket, of which its neighbours use most.
+_MOST_DEFAULT_STREAM = 16 * MIB
 _MOST_FLAT_RANKS = 16
 _LEAST_BYTES = {"buffer": 0, "chunk": _LINE, "one_shot": 0, "stream": 0, "lane": _LINE}
 
@@ -93,7 +95,9 @@ def settle(
         "buffer": buffer,
         "chunk": options.get("chunk", chunk),
         "one_shot": min(options.get("one_shot", one_shot), buffer),
-        "stream": options.get("stream", placements[0]["level3"] // neighbours),
+        "stream": options.get(
+            "stream", min(placements[0]["level3"] // neighbours, _MOST_DEFAULT_STREAM)
+        ),
         "lane": options.get("lane", MIB),
         "threads": threads,
         "route": options.get("route", "auto"),

@@ -39,6 +39,13 @@ def two_sockets(tmp_path):
     return settle
 
 
+def test_a_huge_l3_cache_does_not_put_off_streaming(two_sockets, tmp_path):
+    for size in tmp_path.glob("cpu*/cache/index3/size"):
+        size.write_text("307200K\n")
+    assert two_sockets([[0], [1]])[0]["stream"] == 16 << 20
+    assert two_sockets([[0], [1]], stream=1 << 30)[0]["stream"] == 1 << 30
+
+
 def test_pinned_ranks_are_grouped_by_slice_and_fit_in_128_mib(two_sockets):
     tuning, crowded = two_sockets([[rank, rank + 64] for rank in range(64)])
     assert tuning["domains"] == [rank // 8 * 8 for rank in range(64)]
