@@ -30,7 +30,7 @@ class StoreBootstrap:
     ) -> None:
         self.store, self.rank, self.ranks, self.name = store, rank, ranks, name
         self.timeout, self._lookout = timeout, lookout
-        self._rounds = 0
+        self._rounds, self._is_over = 0, False
 
     def share(self, value: Any) -> list[Any]:
         keys = self._keys(self._rounds)
@@ -45,6 +45,10 @@ class StoreBootstrap:
             raise
         except RuntimeError as error:
             raise self._store_lost(error) from error
+
+    def cause(self) -> CommError | None:
+        """Why a member gave up, while this one is still at it."""
+        return None if self._is_over else published_cause(self.store)
 
     def _wait(self, keys: list[str]) -> None:
         store = self.store
@@ -63,6 +67,7 @@ class StoreBootstrap:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._is_over = True
         if error is None:
             self._adjourn(self.timeout)
             return

@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from threading import get_ident
 
-from .._base.errors import PeerError, name_ranks
+from .._base.errors import CommError, PeerError, name_ranks
 from .._base.store import poll
 from .._runtime.dispatcher import Dispatcher
 
@@ -47,6 +47,12 @@ class Lookout:
     groups: tuple[Dispatcher, ...] = ()
     #: By thread, the waits in all of a job's groups: each one's name, start and absent ranks.
     waits: dict[int, tuple[str, float, list[int]]] = dataclasses.field(default_factory=dict)
+    #: For each set-up that the wait is part of: why a member gave it up, if one has.
+    set_ups: tuple[Callable[[], CommError | None], ...] = ()
+
+    def within(self, set_up: Callable[[], CommError | None]) -> "Lookout":
+        """The same, and the word of a member that gave up this set-up at an earlier stage."""
+        return dataclasses.replace(self, set_ups=(*self.set_ups, set_up))
 
     def asking(self, group: Dispatcher) -> "Lookout":
         """The same, and what this group's transport and members know."""
@@ -72,6 +78,9 @@ class Lookout:
                 next_look = now + _LOOK_SECONDS
                 if dead := [*filter(is_absent, self.gone(ranks))]:
                     raise PeerError(f"{what} lost {name_ranks(dead)}, which died or left", dead)
+                for set_up in self.set_ups:
+                    if (given_up := set_up()) and not done():
+                        raise given_up
                 for cause in self._causes() if now - started > _ABORT_GRACE_SECONDS else ():
                     if blamed := [*filter(is_absent, sorted({*cause.ranks} & {*ranks}))]:
                         raise PeerError(f"{what} lost {name_ranks(blamed)}: {cause}", blamed)

@@ -57,6 +57,7 @@ def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) ->
     with StoreBootstrap(
         choosing_store(store), rank, origin.ranks, origin.name, timeout, origin.lookout
     ) as bootstrap:
+        origin = dataclasses.replace(origin, lookout=origin.lookout.within(bootstrap.cause))
         if is_root:
             environment.apply_switches(current.session)
         trace = environment.trace_path(check=origin.ranks[rank] == 0) if is_root else None
