@@ -184,8 +184,8 @@ def _compare(group: Primitives, own: Signature, digests: list[bytes] | None = No
     exchange = _DirectExchange(state, "debug")
     digests = digests or state.gather_bytes(digest) or exchange.gather_frames(digest)
     if _NO_DIGEST in digests or len(set(digests)) > 1:
-        exchange.open(own)
-        _judge(group, dict(zip(group.ranks, map(pickle.loads, exchange.all_gather()), strict=True)))
+        payloads = exchange.open(own) or exchange.all_gather()
+        _judge(group, dict(zip(group.ranks, map(pickle.loads, payloads), strict=True)))
 
 
 def _judge(group: Primitives, signatures: Mapping[int, Signature]) -> None:

@@ -18,6 +18,7 @@ from .._base.torch_internals import count_dispatch_modes, suspend_dispatch_modes
 from .._runtime.dispatcher import Dispatcher
 
 Payload = bytes | memoryview
+Serializer = Callable[[Any, int], bytes]
 
 # Each call opens with one frame from every rank, so that all of them learn of a failure or a
 # difference, and so that a small object needs no second exchange.
@@ -25,8 +26,9 @@ _FRAME_BYTES = 512
 # The header comes last, so that pickle reads a frame as it is.
 _HEADER = struct.Struct("<q24siq??")
 _INLINE_BYTES = _FRAME_BYTES - _HEADER.size
-_FRAME = struct.Struct(f"<{_INLINE_BYTES}s{_HEADER.format[1:]}")
-_SAME_FROM = _INLINE_BYTES + 8  # what a small call that goes well has the same on every rank
+_SAME_FROM = _INLINE_BYTES + 8  # what follows the length
+_pack = struct.Struct(f"<{_INLINE_BYTES}sq{_FRAME_BYTES - _SAME_FROM}s").pack
+_PROTOCOL = 5
 
 
 class _Header(NamedTuple):
@@ -42,38 +44,36 @@ def _header(frame: bytes) -> _Header:
     return _Header._make(_HEADER.unpack_from(frame, _INLINE_BYTES))
 
 
-dumps: Callable[[Any], bytes] = functools.partial(pickle.dumps, protocol=5)
+@functools.lru_cache(maxsize=256)
+def _plain_ending(op: str, root: int, count: int) -> bytes:
+    """What follows the length in each rank's frame, if all goes well and every payload fits."""
+    return _HEADER.pack(0, op.encode(), root, count, False, False)[_SAME_FROM - _INLINE_BYTES :]
 
 
 class Exchange:
     """One object collective: `open`, and then the payloads that did not fit a frame."""
 
-    __slots__ = ("_dispatcher", "_failure", "_frames", "_lengths", "_payload", "checks")
-    _failure: Exception | None
+    _failure: Exception | None = None
 
     def __init__(self, dispatcher: Dispatcher, name: str) -> None:
         self._dispatcher, self.checks = dispatcher, dispatcher.checks[name]
 
     def open(
-        self, value: Any, root: int = -1, count: int = -1, serialize: Callable[[Any], bytes] = dumps
-    ) -> None:
-        own = self._frame(value, root, count, serialize)
-        self._frames = frames = self._dispatcher.gate.all_gather_bytes(own) or self.gather_frames(
-            own
-        )
-        #: Each rank's, unless every payload fits its frame.
-        self._lengths: Sequence[int] = ()
-        same = own[_SAME_FROM:]
+        self, value: Any, root: int = -1, count: int = -1, serialize: Serializer = pickle.dumps
+    ) -> list[bytes] | None:
+        """Returns every rank's payload, if each fits its frame."""
+        plain = _plain_ending(self.checks.name, root, count)
+        own = self._frame(value, plain, serialize)
+        frames = self._dispatcher.gate.all_gather_bytes(own) or self.gather_frames(own)
         for frame in frames:
-            if self._failure or own[-1] or not frame.endswith(same):
-                if self._failure or any(each[_SAME_FROM:-1] != same[:-1] for each in frames):
+            if not frame.endswith(plain):
+                if any(each[_SAME_FROM:-1] != plain[:-1] for each in frames):
                     self._raise_for(dict(zip(self.checks.group.ranks, frames, strict=True)))
                 self._lengths = [_header(each).length for each in frames]
-                break
+                return None
+        return frames
 
     def broadcast(self, root: int) -> Payload:
-        if not self._frames[root][-1]:
-            return self._frames[root]
         is_root = self.checks.group.rank == root
         with self._committed():
             tensor = self._tensor(self._payload) if is_root else self._empty(self._lengths[root])
@@ -81,16 +81,12 @@ class Exchange:
             return self._payload if is_root else bytes_of(tensor)
 
     def all_gather(self) -> Sequence[Payload]:
-        if not self._lengths:
-            return self._frames
         with self._committed():
             outputs = [*map(self._empty, self._lengths)]
             self.run("all_gather", outputs, self._tensor(self._payload))
             return [*map(bytes_of, outputs)]
 
     def gather(self, root: int) -> Sequence[Payload]:
-        if not self._lengths:
-            return self._frames
         rank, size = self.checks.group.rank, self.checks.group.size
         payloads = [self._payload if peer == root else b"" for peer in range(size)]
         return self.all_to_all([length * (rank == root) for length in self._lengths], payloads)
@@ -103,7 +99,9 @@ class Exchange:
 
     def send(self, objects: Sequence[Any], peer: int) -> None:
         """The frame, and then what did not fit it."""
-        frame = self._frame(objects, -1, len(objects), dumps)
+        frame = self._frame(
+            objects, _plain_ending(self.checks.name, -1, len(objects)), pickle.dumps
+        )
         with self._committed():
             for part in filter(None, (frame, self._payload[_INLINE_BYTES:])):
                 self.run("send", self._tensor(part), 0, None, peer)
@@ -123,7 +121,6 @@ class Exchange:
                 )
                 rest = bytes(bytes_of(more))
         if header.failed:
-            self._failure = None
             self._raise_for({sender: frame})
         if header.objects != count:
             text = (
@@ -149,15 +146,15 @@ class Exchange:
             self._dispatcher.health.abort_local(f"left {self.checks.name} on {error!r}")
             raise
 
-    def _frame(self, value: Any, root: int, count: int, serialize: Callable[[Any], bytes]) -> bytes:
-        self._failure = None
+    def _frame(self, value: Any, ending: bytes, serialize: Serializer) -> bytes:
         try:
-            payload = serialize(value)
+            payload = serialize(value, _PROTOCOL)
         except Exception as error:
             self._failure, payload = error, repr(error).encode(errors="replace")[:_INLINE_BYTES]
-        self._payload = payload
-        length, op = len(payload), self.checks.name.encode()
-        return _FRAME.pack(payload, length, op, root, count, self._failure, length > _INLINE_BYTES)
+        self._payload, length = payload, len(payload)
+        if self._failure or length > _INLINE_BYTES:
+            ending = ending[:-2] + bytes([bool(self._failure), length > _INLINE_BYTES])
+        return _pack(payload, length, ending)
 
     def gather_frames(self, frame: bytes) -> list[bytes]:
         """Every rank's, which all have one length."""

@@ -1,12 +1,12 @@
 """The part of `Backend` that moves picklable objects."""
 
 from collections.abc import Sequence
-from pickle import loads
+from pickle import dumps, loads
 from typing import Any, TypeVar
 
 import torch
 
-from .exchange import Exchange, dumps
+from .exchange import Exchange
 from .membership import Membership
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ class ObjectCollectives(Membership):
         exchange = Exchange(self._commbackend, "broadcast_object_list")
         root = exchange.checks.peer("src", src, group_src, default=0)
         count = len(exchange.checks.sequence(object_list, "object_list"))
-        exchange.open(object_list if self.rank == root else None, root, count)
-        payload = exchange.broadcast(root)
+        small = exchange.open(object_list if self.rank == root else None, root, count)
+        payload = small[root] if small else exchange.broadcast(root)
         if self.rank != root:
             object_list[:] = loads(payload)
 
@@ -34,8 +34,7 @@ class ObjectCollectives(Membership):
         exchange = Exchange(self._commbackend, "all_gather_object")
         if type(object_list) is not list or len(object_list) != self.size:
             exchange.checks.per_rank(object_list, "object_list")
-        exchange.open(obj)
-        object_list[:] = map(loads, exchange.all_gather())
+        object_list[:] = map(loads, exchange.open(obj) or exchange.all_gather())
 
     def gather_object(
         self,
@@ -48,8 +47,7 @@ class ObjectCollectives(Membership):
         exchange = Exchange(self._commbackend, "gather_object")
         root = exchange.checks.peer("dst", dst, group_dst, default=0)
         exchange.checks.root_list(object_gather_list, "object_gather_list", root)
-        exchange.open(obj, root)
-        payloads = exchange.gather(root)
+        payloads = exchange.open(obj, root) or exchange.gather(root)
         if object_gather_list:
             object_gather_list[:] = map(loads, payloads)
 
@@ -70,12 +68,12 @@ class ObjectCollectives(Membership):
         objects = checks.root_list(objects, "scatter_object_input_list", root)
         payloads: list[bytes] = []
 
-        def lengths(objects: Sequence[Any]) -> bytes:
-            payloads.extend(map(dumps, objects))
-            return dumps([len(payload) for payload in payloads])
+        def lengths(objects: Sequence[Any], protocol: int) -> bytes:
+            payloads.extend(dumps(each, protocol) for each in objects)
+            return dumps([len(payload) for payload in payloads], protocol)
 
-        exchange.open(objects, root, serialize=lengths)
-        length = loads(exchange.broadcast(root))[self.rank]
+        small = exchange.open(objects, root, serialize=lengths)
+        length = loads(small[root] if small else exchange.broadcast(root))[self.rank]
         incoming = [length * (peer == root) for peer in range(self.size)]
         received = exchange.all_to_all(incoming, payloads or [b""] * self.size)
         scatter_object_output_list[0] = loads(received[root])

@@ -53,7 +53,7 @@ class Checks:
         return value  # type: ignore[no-any-return]
 
     def sequence(self, values: Any, label: str) -> Sequence[Any]:
-        if not isinstance(values, list | tuple):
+        if not isinstance(values, (list, tuple)):
             raise TypeError(self.problem(f"{label} must be a list, not {type(values).__name__}"))
         return values
 
