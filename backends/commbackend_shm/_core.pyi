@@ -174,6 +174,9 @@ class NativePath:
     def takes_transfers(self, entries: list[tuple[Any, ...]], /) -> bool: ...
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:
         """Stops the queuing, and returns each queued op with its arguments, lists as tuples."""
-    def run_block(self, async_op: bool, /) -> Pending:
-        """Stops the queuing, and runs the calls with the exchanges of the framework's blocks."""
+    def run_block(self, results: list[Any], async_op: bool, /) -> Pending | None:
+        """Stops the queuing, and runs the calls with the exchanges of the framework's blocks.
+
+        It adds their tensors to `results`, and returns None if they are over.
+        """
     def wait_for_sends(self, seconds: float, /) -> None: ...

@@ -20,6 +20,7 @@ from .p2p import P2PEngine
 from .work import Deferred, Handle, finished
 
 _BLOCK = "the coalescing block"
+_ENDED = finished(_BLOCK, [])
 
 
 class Queue:
@@ -70,28 +71,30 @@ class Queue:
             error = CommError(f"{handle.name} never ran: an exception ended its block")
             handle.release(finished(handle.name, [], error))
 
-    def end_block(self, async_op: bool, natively: bool) -> None:
+    def end_block(self, async_op: bool, natively: bool) -> bool:
+        """Returns whether the native path ran it, which leaves the queue as it was made."""
         block, earlier, _ = self.open.pop()
         if natively and self._native:
             try:
-                pending = self._native.run_block(async_op)
+                pending = self._native.run_block(block.result, async_op)
             except CommError as error:
                 block.release(finished(_BLOCK, [], error))
                 self._executor.health.raise_known(error)
-            block.result = pending.result()
-            return block.release(self._executor.native_work(pending))
+            block.release(self._executor.native_work(pending) if pending else _ENDED)
+            return True
         block.result += [tensor for call in self._since(earlier) for tensor in call.result]
         self._ended.append(block)
         if not self.open:
             self.flush(async_op)
             if not async_op:
                 block.wait()
+        return False
 
     def flush(self, async_op: bool) -> None:
         flush = Flush(self._executor, self._p2p, self.calls, self._handles, self._ended)
         waiting = [*self._handles.values(), *self._ended]
         self._calls, self._handles, self._ended = [], {}, []
-        work = finished(_BLOCK, [])
+        work = _ENDED
         try:
             work = flush.start(async_op) or work
         except Exception as error:
@@ -122,7 +125,7 @@ class _GuardedExit:
         if block is None:
             return kind.leave
         leave = functools.partial(kind.leave, block)  # a method would be dropped before it runs
-        self.latest[get_ident()] = weakref.ref(leave)
+        self.latest[get_ident()] = weakref.ref(leave, block.abandon)
         return leave
 
 
@@ -130,7 +133,7 @@ _exit = _GuardedExit()
 
 
 class Block(contextlib.ContextDecorator):
-    """A group's `coalescing_manager`. It keeps no state, so one serves every thread and depth."""
+    """A group's `coalescing_manager`. One serves every thread and depth."""
 
     def __init__(
         self,
@@ -142,20 +145,23 @@ class Block(contextlib.ContextDecorator):
     ) -> None:
         self._executor, self._p2p, self._queues = executor, p2p, queues
         self._is_native, self._async_ops = is_native, async_ops
+        #: A native queue to use again: making one costs as much as a small call.
+        self._spare: Queue | None = None
 
     @uncompiled
     def __enter__(self) -> Handle:
         # Python takes Ctrl-C only around calls, so there is none after the block has opened.
         executor, block = self._executor, Deferred(_BLOCK, [])
         key = get_ident(), executor.group
-        latest = _exit.latest.pop(key[0], None)
-        leave = latest and latest()
-        guard = leave and weakref.ref(leave, self._abandon)
-        if queue := self._queues.get(key):
+        guard = _exit.latest.pop(key[0], None)
+        if self._queues and (queue := self._queues.get(key)):
             queue.open += [(block, queue.calls[:], guard)]
             return block
         native = executor.native if not self._queues and self._is_native() else None
-        queue = Queue(executor, self._p2p, native)
+        if native and self._spare:
+            queue, self._spare = self._spare, None
+        else:
+            queue = Queue(executor, self._p2p, native)
         queue.open += [(block, [], guard)]
         self._queues[key] = queue
         if native:
@@ -177,10 +183,10 @@ class Block(contextlib.ContextDecorator):
                 return self._executor.health.raise_if_failed() if kind is None else None
             if len(queue.open) == 1:
                 del self._queues[key]
-            if kind is None:
-                queue.end_block(self._async_ops, self._is_native())
-            else:
+            if kind is not None:
                 queue.drop_block()
+            elif queue.end_block(self._async_ops, self._is_native()):
+                self._spare = queue
         except Exception:
             raise
         except BaseException as interrupt:  # nobody knows how much of the block has run
@@ -188,7 +194,7 @@ class Block(contextlib.ContextDecorator):
             self._executor.health.abort_local(f"left {_BLOCK} on {interrupt!r}")
             raise
 
-    def _abandon(self, guard: object) -> None:
+    def abandon(self, guard: object) -> None:
         for key, queue in list(self._queues.items()):
             if any(entry[2] is guard for entry in queue.open):
                 del self._queues[key]

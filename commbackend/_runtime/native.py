@@ -58,7 +58,9 @@ class NativePath(Protocol):
         """Queues this thread's blocking collectives, until one of the next two is called."""
 
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]: ...
-    def run_block(self, async_op: bool, /) -> Pending: ...
+    def run_block(self, results: list[Tensor], async_op: bool, /) -> Pending | None:
+        """Adds the calls' tensors to `results`. Returns None if the calls are over."""
+
     def wait_for_sends(self, seconds: float, /) -> None: ...
 
 

@@ -32,6 +32,19 @@ def test_mixed_ops_in_one_block(ranks, backend):
     assert ranks(rank, 2, backend) == [([3], [2], [1, 2])] * 2
 
 
+@pytest.mark.parametrize("async_ops", [False, True])
+def test_a_future_taken_within_its_block_holds_the_results(ranks, backend, async_ops):
+    def rank(world):
+        futures = []
+        for scale in (1, 10):
+            with world.coalescing_manager(async_ops) as block:
+                futures.append(block.get_future())
+                world.all_reduce(scale * own(world))
+        return [[tensor.item() for tensor in future.wait()] for future in futures]
+
+    assert ranks(rank, 2, backend) == [[[3], [30]]] * 2
+
+
 def test_an_async_block_with_a_late_rank(ranks, backend):
     def rank(world):
         x, y = own(world), 10 * own(world)

@@ -26,4 +26,4 @@ class Entries:
 
     def run_block(self, async_op):
         self.blocks.clear()
-        return self.path.run_block(async_op)
+        return self.path.run_block([], async_op)

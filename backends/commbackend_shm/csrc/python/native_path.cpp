@@ -12,14 +12,14 @@ namespace shm {
 constexpr const char* kBlockName = "the coalescing block";
 
 // The tensors are read again: since their calls, they may have been given other memory.
-Pending NativePath::run_block(bool async_op) {
+nb::object NativePath::run_block(nb::list results, bool async_op) {
   const std::vector<QueuedCall> calls = stop_queuing();
   group.throw_if_unusable();
   const PyGroup::Use use(group);
   Group& core = group.core()->group;
   const auto job = std::make_shared<Job>();
   job->block.reserve(calls.size());
-  nb::list results, held;
+  nb::list held;
   for (const auto& [op, arguments] : calls) {
     Operands operands;
     const Reader reader{core, job->block.emplace_back(), operands};
@@ -33,11 +33,11 @@ Pending NativePath::run_block(bool async_op) {
     append_result(results, operands);
     if (async_op && operands.inputs.is_valid()) held.append(operands.inputs);
   }
-  Operands operands{nb::tuple(results), held};
-  if (async_op && !calls.empty())
-    return Pending::submit(owner, kBlockName, std::move(operands), job);
+  if (async_op && !calls.empty()) {
+    return Pending::submit(owner, kBlockName, {nb::tuple(results), held}, job).into_object();
+  }
   group.in_order([&](Group& group, WaitHooks& hooks) { group.execute_block(job->block, hooks); });
-  return Pending(owner, kBlockName, std::move(operands));
+  return nb::none();
 }
 
 nb::object Entry::run(Arguments arguments, bool async_op) const try {

@@ -32,7 +32,7 @@ struct NativePath {
     block_thread = {};
     return std::exchange(queued, {});
   }
-  Pending run_block(bool async_op);
+  nb::object run_block(nb::list results, bool async_op);
 
   const nb::object owner;
   const PyGroup& group;

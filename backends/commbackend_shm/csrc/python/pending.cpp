@@ -125,7 +125,7 @@ bool Pending::wait(std::optional<double> seconds) const {
 
 bool Pending::done() const {
   if (!group().is_inherited()) {
-    if (!request_ || request_->ended()) return pins_.clear(), true;
+    if (request_->ended()) return pins_.clear(), true;
     if (!group().core()) return true;
   }
   return with_request([](auto& mover, auto& request, WaitHooks&) { return mover.poll(request); });

@@ -8,7 +8,7 @@ namespace shm {
 
 class Pending {
  public:
-  // `group` is a `_core.Group`. With no job, it is a collective that has succeeded already.
+  // `group` is a `_core.Group`.
   Pending(nb::handle group, const char* name, Operands operands, std::shared_ptr<Job> job = {})
       : group_(nb::borrow(group)),
         name_(name),
@@ -27,7 +27,7 @@ class Pending {
   nb::list result() const;
   bool wait(std::optional<double> seconds) const;
   bool done() const;
-  bool has_succeeded() const { return !request_ || request_->succeeded(); }
+  bool has_succeeded() const { return request_->succeeded(); }
   // The group rank of a finished receive's sender.
   std::optional<int> sender() const;
   const PyGroup& group() const { return *nb::inst_ptr<PyGroup>(group_); }
