@@ -59,6 +59,37 @@ TEST(streams_of_any_lengths_trade_their_fragments_and_give_them_all_back) {
   }
 }
 
+TEST(a_pair_trades_eager_blocks_and_keeps_room_for_four_of_the_largest) {
+  World world(2);
+  NoHooks hooks;
+  // One thread plays both ranks, so every send must end without its receive.
+  const auto pass = [&](int from, size_t bytes, int count, uint32_t seed) {
+    P2PEngine &sender = world.groups[from]->p2p(), &receiver = world.groups[1 - from]->p2p();
+    std::vector<uint32_t> sent(bytes / 4), got(bytes / 4);
+    for (int index = 0; index < count; ++index) {
+      std::iota(sent.begin(), sent.end(), seed + index);
+      const auto send = sender.start({true, span_of(sent), kWord, 1 - from, 0}, hooks);
+      CHECK(sender.wait(*send, hooks, deadline_in(10)));
+    }
+    for (int index = 0; index < count; ++index) {
+      receiver.wait(*receiver.start({false, span_of(got), kWord, from, 0}, hooks), hooks);
+      std::iota(sent.begin(), sent.end(), seed + index);
+      CHECK(got == sent);
+    }
+  };
+
+  pass(0, kBlockBytes, 1, 0);
+  pass(1, kBlockBytes - 4, 1, 1);
+  const ControlMessage reply = Segment(world.memory, 2, {}).ring(1, 0).slots[0].message;
+  CHECK(reply.kind == ControlMessage::kEagerTraded);
+  for (int round = 0; round < 300; ++round) {
+    const uint64_t seed = mix(round, 1);
+    const size_t bytes = kEagerBytes - mix(round / 4, 2) % 8 * kBlockBytes - seed % 64 * 4;
+    round % 7 ? pass(seed >> 20 & 1, bytes, 1 + (seed >> 30) % 2, seed)
+              : pass(seed >> 20 & 1, kEagerBytes, 4, seed);
+  }
+}
+
 TEST(a_receive_from_any_source_learns_its_sender) {
   World(4).run([](Group& group, int rank, WaitHooks& hooks) {
     uint32_t value = rank, senders = 0;
@@ -93,7 +124,7 @@ TEST(unmatched_eager_messages_are_bounded_and_outlive_their_sender) {
     World world(2);
     NoHooks hooks;
     P2PEngine &sender = world.groups[0]->p2p(), &receiver = world.groups[1]->p2p();
-    const size_t eager = count == 1 ? RingWriter::kInlineCredits + kBlocks / 2 : 4;
+    const size_t eager = count == 1 ? RingWriter::kInlineCredits + 3 * kBlocks / 4 : 6;
     std::vector<uint32_t> values(count);
     const Message send{true, span_of(values), kWord, 1, 0};
     for (values[0] = 0; values[0] < eager; ++values[0])

@@ -25,4 +25,5 @@ check flags 3
 check flags 3 DOMAINS
 check pair 3
 check eager 4
+check trade 4
 check wake 2

@@ -119,10 +119,11 @@ void P2PEngine::handle(int sender, const RingSlot& slot) {
     if (message.kind == kReturn) return end(*send.mapped());
     return link.sending.push_back(std::move(send.mapped()));
   }
-  if (message.kind == kFragment || message.kind == kTraded) return read_fragment(sender, message);
+  if (message.kind == kFragment || message.kind == kFragmentTraded)
+    return read_fragment(sender, message);
 
   const bool fits = message.kind == kInline ? message.bytes <= kRingPayloadBytes
-                    : message.kind == kEager
+                    : message.kind == kEager || message.kind == kEagerTraded
                         ? BlockPool::holds(message.block, message.bytes)
                         : message.kind == kOffer || (message.kind == kLoan && heap_);
   if (!fits || static_cast<size_t>(message.dtype) >= kDTypeCount) throw_corrupt(sender);
@@ -159,10 +160,8 @@ void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& 
     copy_now(receive->data.data, payload, message.bytes);
     links_[sender]->in->return_inline_credit();
     end(*receive);
-  } else if (message.kind == kEager) {
-    copy_next(*receive, segment_.block(sender, message.block), message.bytes);
-    BlockPool::release(segment_.control(sender), message.block, message.bytes);
-    end(*receive);
+  } else if (message.kind == kEager || message.kind == kEagerTraded) {
+    read_eager(*receive, message);
   } else if (message.kind == kLoan) {
     uint64_t offset;
     std::memcpy(&offset, payload, sizeof(offset));
@@ -175,6 +174,21 @@ void P2PEngine::match(const Pointer& receive, int sender, const ControlMessage& 
     receive->id = message.id;
     links_[sender]->backlog.push_back(receive);
   }
+}
+
+void P2PEngine::read_eager(Transfer& receive, const ControlMessage& message) {
+  const int owner = message.kind == kEager ? receive.peer : config_.rank;
+  copy_next(receive, segment_.block(owner, message.block), message.bytes);
+  release_spare();
+  spare_ = {owner, message.block, message.bytes};
+  // More peers, each keeping some blocks, could leave a sender with none.
+  if (config_.size() > 2) release_spare();
+  end(receive);
+}
+
+void P2PEngine::release_spare() {
+  if (spare_) BlockPool::release(segment_.control(spare_->owner), spare_->block, spare_->bytes);
+  spare_.reset();
 }
 
 void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, Span refill) {
@@ -213,12 +227,13 @@ void P2PEngine::read_fragment(int sender, const ControlMessage& message) {
     throw_corrupt(sender);
   }
 
-  const int owner = message.kind == kTraded ? config_.rank : sender;
+  const int owner = message.kind == kFragmentTraded ? config_.rank : sender;
   RingSlot* const slot = link.sending.empty() ? nullptr : link.out->next();
   copy_next(receive, segment_.block(owner, message.block), due,
             slot ? next_fragment(*link.sending.front()) : Span{});
   if (slot) {
-    publish_fragment(link, *slot, message.kind == kTraded ? kFragment : kTraded, message.block);
+    publish_fragment(link, *slot, message.kind == kFragmentTraded ? kFragment : kFragmentTraded,
+                     message.block);
   } else {
     BlockPool::release(segment_.control(owner), message.block, kFragmentBytes);
   }
@@ -275,11 +290,7 @@ void P2PEngine::announce(const Pointer& transfer, RingSlot& slot) {
   } else if (eager && data.size <= kRingPayloadBytes && link.out->take_inline_credit()) {
     message.kind = kInline;
     copy_now(slot.payload, data.data, data.size);
-  } else if (const auto block = eager && data.size ? pool_.take_eager(data.size) : std::nullopt) {
-    message.kind = kEager;
-    message.block = *block;
-    copy_in(data, *block);
-  } else {
+  } else if (!eager || !data.size || !write_eager(*transfer, message)) {
     message.id = transfer->id = link.offered.empty() ? 0 : link.offered.rbegin()->first + 1;
     link.offered.emplace(message.id, transfer);
     if (const auto offset = heap_ && data.size ? heap_->offset_of(data) : std::nullopt) {
@@ -289,7 +300,25 @@ void P2PEngine::announce(const Pointer& transfer, RingSlot& slot) {
   }
   slot.message = message;
   link.out->publish(slot);
-  if (message.kind == kInline || message.kind == kEager || message.kind == kReturn) end(*transfer);
+  if (message.kind != kOffer && message.kind != kLoan && message.kind != kAccept) end(*transfer);
+}
+
+bool P2PEngine::write_eager(const Transfer& send, ControlMessage& message) {
+  const Span data = send.data;
+  if (spare_ && round_up(spare_->bytes, kBlockBytes) == round_up(data.size, kBlockBytes)) {
+    message.kind = spare_->owner == config_.rank ? kEager : kEagerTraded;
+    message.block = spare_->block;
+    copy_now(segment_.block(spare_->owner, spare_->block), data.data, data.size);
+    spare_.reset();
+    return true;
+  }
+  release_spare();  // it may be what breaks up the longest run of free blocks
+  const std::optional<int> block = pool_.take_eager(data.size);
+  if (!block) return false;
+  message.kind = kEager;
+  message.block = *block;
+  copy_in(data, *block);
+  return true;
 }
 
 bool P2PEngine::write_fragment(int receiver, RingSlot& slot) {

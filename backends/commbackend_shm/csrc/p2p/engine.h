@@ -2,7 +2,8 @@
 //
 // Eager, for small messages: the sender puts the payload into the pair's ring, or into blocks of
 // its pool that the ring's message names, and is done. The receiver keeps the memory mapped, so the
-// sender is free to go, even to exit.
+// sender is free to go, even to exit. In a pair, the receiver keeps the blocks that it last read,
+// and trades them back with its own next message if that needs as many.
 //
 // Rendezvous, for large ones and whenever too many eager ones lie unmatched: the sender offers the
 // message, the receiver accepts once a receive matches it, and the sender streams it in fragments,
@@ -77,6 +78,12 @@ class P2PEngine {
     byte payload[kRingPayloadBytes];
   };
 
+  // The blocks of the last eager message that a pair's rank has read. They are in its cache.
+  struct Spare {
+    int owner, block;
+    size_t bytes;
+  };
+
   // All that concerns one peer. It is made at first contact.
   struct Link {
     std::optional<RingWriter> out;
@@ -110,11 +117,14 @@ class P2PEngine {
   void handle(int sender, const RingSlot& slot);
   void match(const Pointer& receive, int sender, const ControlMessage& message,
              const byte* payload);
+  void read_eager(Transfer& receive, const ControlMessage& message);
+  void release_spare();
   void read_fragment(int sender, const ControlMessage& message);
   bool copy_loan(int sender);
   void copy_next(Transfer& receive, byte* source, size_t bytes, Span refill = {});
   bool write_ring(int receiver);
   void announce(const Pointer& transfer, RingSlot& slot);
+  bool write_eager(const Transfer& send, ControlMessage& message);
   bool write_fragment(int receiver, RingSlot& slot);
   void publish_fragment(Link& link, RingSlot& slot, ControlMessage::Kind kind, int block);
   void copy_in(Span part, int block);
@@ -134,6 +144,7 @@ class P2PEngine {
   Copier copier_;
   BlockPool pool_;
   bool pool_reserved_ = false;
+  std::optional<Spare> spare_;
   std::vector<std::unique_ptr<Link>> links_;  // by rank
   std::vector<int> peers_;                    // those that have one
   uint32_t known_senders_ = 0;

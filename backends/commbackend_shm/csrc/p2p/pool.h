@@ -1,8 +1,8 @@
 // The blocks of a sender's region that carry its payloads, to whichever rank.
 //
-// The first half holds eager messages, which can lie there unmatched for any time. The second is
-// cut into fragments, for matched messages only, so that those always get through. A receiver gives
-// blocks back by setting their bits in the sender's `released_blocks`.
+// The first ones hold eager messages, which can lie there unmatched for any time. The rest are cut
+// into fragments, for matched messages only, so that those always get through. Whoever reads blocks
+// last gives them back by setting their bits in their owner's `released_blocks`.
 #pragma once
 
 #include <bit>
@@ -16,23 +16,27 @@ inline constexpr size_t kEagerBytes = 128 << 10, kFragmentBytes = 64 << 10;
 
 class BlockPool {
  public:
-  explicit BlockPool(RankControl& own) : released_(own.released_blocks) {}
+  // A pair needs fragments for one receiver only. The others make up for the blocks that it keeps.
+  BlockPool(RankControl& own, bool is_pair)
+      : released_(own.released_blocks),
+        first_fragment_(is_pair ? kBlocks - kFragmentsPerReceiver * kFragmentBlocks : kBlocks / 2),
+        eager_blocks_(mask(first_fragment_ * kBlockBytes)) {}
 
   // Each returns the first of a run of blocks.
   std::optional<int> take_eager(size_t bytes) {
     // Looking at what was released costs a cache miss, so it comes last.
-    const auto first = take(bytes, kEagerBlocks);
-    return first || !collect() ? first : take(bytes, kEagerBlocks);
+    const auto first = take(bytes, eager_blocks_);
+    return first || !collect() ? first : take(bytes, eager_blocks_);
   }
 
   std::optional<int> take_fragment(int receiver) {
     collect();
     int held = 0;
-    for (size_t first = kBlocks / 2; first < kBlocks; first += kFragmentBlocks) {
+    for (size_t first = first_fragment_; first < kBlocks; first += kFragmentBlocks) {
       held += !(free_ >> first & 1) && receivers_[first] == receiver;
     }
     if (held >= kFragmentsPerReceiver) return {};
-    const auto first = take(kFragmentBytes, ~kEagerBlocks);
+    const auto first = take(kFragmentBytes, ~eager_blocks_);
     if (first) receivers_[*first] = receiver;
     return first;
   }
@@ -48,7 +52,6 @@ class BlockPool {
 
  private:
   static_assert(kBlocks == 64);
-  static constexpr uint64_t kEagerBlocks = 0xffffffff;
   static constexpr int kFragmentBlocks = kFragmentBytes / kBlockBytes;
   // A receiver that has stalled must leave fragments for the others.
   static constexpr int kFragmentsPerReceiver = 4;
@@ -74,6 +77,8 @@ class BlockPool {
   }
 
   std::atomic<uint64_t>& released_;
+  const size_t first_fragment_;
+  const uint64_t eager_blocks_;
   uint64_t free_ = ~uint64_t{0};
   int receivers_[kBlocks] = {};
 };

@@ -19,7 +19,7 @@ P2PEngine::P2PEngine(const Segment& segment, Membership& membership, const Confi
       own_(segment.control(config.rank)),
       heap_(std::move(heap)),
       copier_(kernels),
-      pool_(own_),
+      pool_(own_, config.size() == 2),
       links_(config.size()) {
   const auto arrived = std::make_shared<std::promise<void>>();
   std::future<void> arrival = arrived->get_future();

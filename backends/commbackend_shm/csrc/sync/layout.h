@@ -59,8 +59,18 @@ struct FailureRecord {
 
 // Sends and receives: see p2p/engine.h.
 struct ControlMessage {
-  // A traded fragment lies in a block of its receiver's.
-  enum Kind : uint8_t { kInline, kEager, kOffer, kAccept, kFragment, kTraded, kLoan, kReturn } kind;
+  // What is traded lies in blocks of its receiver's.
+  enum Kind : uint8_t {
+    kInline,
+    kEager,
+    kEagerTraded,
+    kOffer,
+    kAccept,
+    kFragment,
+    kFragmentTraded,
+    kLoan,
+    kReturn
+  } kind;
   DType dtype;
   uint16_t block;
   int32_t tag;
