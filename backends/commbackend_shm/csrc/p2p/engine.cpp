@@ -13,8 +13,10 @@ bool matches(const Transfer& receive, int sender, const ControlMessage& message)
   return receive.tag == message.tag && (receive.peer == sender || receive.peer == kAnySource);
 }
 
+// With fewer than eight, the two ends would spend too much of a stream waiting for each other.
 Span next_fragment(const Transfer& transfer) {
-  return transfer.data.clip(transfer.moved, kFragmentBytes);
+  const size_t eighth = round_up(transfer.data.size / 8 + 1, kBlockBytes / 4);
+  return transfer.data.clip(transfer.moved, std::clamp(eighth, kBlockBytes, kFragmentBytes));
 }
 
 std::string contents(DType dtype, size_t bytes, int tag) {
