@@ -37,8 +37,8 @@ class Request {
 };
 
 // A progress thread looks for unattended requests this often, so that starting one needs no system
-// call. After so many looks without news, it sleeps until it is woken.
+// call. A look costs a busy core about what a wake-up does, so after a few without news it sleeps.
 inline constexpr std::chrono::microseconds kProgressTick{500};
-inline constexpr int kIdleTicks = 100;
+inline constexpr int kIdleTicks = 4;
 
 }  // namespace shm
