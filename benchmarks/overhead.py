@@ -1,8 +1,9 @@
-"""Times an 8-byte all-reduce as it is, and under the recorder, a hook and debug mode."""
+"""Times an 8-byte all-reduce as it is, switched off, and under the recorder, a hook and debug mode."""
 
 import contextlib
 import statistics
 import time
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -24,6 +25,7 @@ def recording() -> Iterator[None]:
 
 def measure(calls: int, rounds: int) -> dict[str, float]:
     """The median seconds per call, each way. The ways take turns, as the machine's speed drifts."""
+    warnings.filterwarnings("ignore", "communication is off")
     world = cb.get_world_group()
     checked = world.new_group(backend=f"{world.get_backend()}(debug=true)")
     tensor = torch.zeros(2, device=world.device)
@@ -38,7 +40,9 @@ def measure(calls: int, rounds: int) -> dict[str, float]:
 
     with pinned(world.get_backend(), world.rank, world.size):
         for _ in range(rounds):
-            sample("everything off")
+            sample("as it is")
+            with cb.comm_off("all_reduce"):
+                sample("switched off")
             with recording():
                 sample("recording")
             with cb.recorder.add_hook(before=lambda call: None):
@@ -56,7 +60,7 @@ def main() -> None:
     settings, rows = (arguments.calls, arguments.rounds), []
     for spec in planning.backend_specs(arguments.backends):
         ways = run_ranks(measure, arguments.ranks, spec, args=settings)[0]
-        plain = ways["everything off"]
+        plain = ways["as it is"]
         rows += [[spec, way, each * 1e6, (each - plain) * 1e6] for way, each in ways.items()]
     print(f"An all-reduce of 8 bytes, {arguments.ranks} ranks\n")
     print(tabulate(rows, ["backend", "way", "time (us)", "adds (us)"], floatfmt=",.2f"))
