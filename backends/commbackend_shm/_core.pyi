@@ -149,6 +149,7 @@ class NativePath:
             send(tensor, tag, dst, group_dst, async_op)
             recv(tensor, tag, src, group_src, async_op): blocking, it returns the global sender
             recv_at_most: as recv, but it also takes fewer bytes or another dtype
+            start_transfers([(op, tensor, tag, peer, group_peer), ...]) -> handles: all or none
             all_gather_bytes(frame) -> list[bytes]: an all_gather_single of uint8, never off
         """
     @staticmethod
@@ -171,7 +172,6 @@ class NativePath:
         """Each call that sleeps until a peer comes, its seconds, and the absent group ranks."""
     def open_block(self) -> None:
         """While `blocks` has one entry, this thread's blocking collectives are now queued."""
-    def takes_transfers(self, entries: list[tuple[Any, ...]], /) -> bool: ...
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:
         """Stops the queuing, and returns each queued op with its arguments, lists as tuples."""
     def run_block(self, results: list[Any], async_op: bool, /) -> Pending | None:

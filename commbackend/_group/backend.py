@@ -17,7 +17,7 @@ from .._base.buffers import Buffer, like
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
 from .._ops.primitives import Primitives
-from .._ops.transfers import P2POp, read_entry
+from .._ops.transfers import P2POp, read_batch
 from .._runtime.work import Work
 from .barrier import barrier_within
 from .objects import ObjectCollectives, from_each_rank
@@ -225,9 +225,8 @@ class Backend(ObjectCollectives):
 
     def batch_isend_irecv(self, p2p_op_list: Sequence[P2POp]) -> list[Work]:
         """Starts the sends and receives together, and returns a handle for each."""
-        check = self._commbackend.checks["batch_isend_irecv"]
-        entries = [read_entry(check, each) for each in check.sequence(p2p_op_list, "p2p_op_list")]
-        return [*self._commbackend.start_batch(entries)]
+        state = self._commbackend
+        return [*state.start_batch(read_batch(state.checks["batch_isend_irecv"], p2p_op_list))]
 
     def coalescing_manager(self, async_ops: bool = False) -> AbstractContextManager[Work]:
         """Queues this thread's calls on the group, and runs them fused when the block ends.

@@ -70,16 +70,19 @@ class PointToPoint(Call):
         return same_peer and (self.is_send, self.tag) == (other.is_send, other.tag)
 
 
-def read_entry(check: Checks, entry: Any) -> tuple[str, Any, Any, Any, Any]:
-    """The op and the arguments that a P2POp, ours or torch's, stands for."""
-    try:
-        op, tensor, tag, peer = entry.op.__name__, entry.tensor, entry.tag, entry.peer
-    except AttributeError:
-        text = f"each entry must be a P2POp, not {type(entry).__name__}"
-        raise TypeError(check.problem(text)) from None
-    # torch's P2POp fills in both forms of the peer.
-    group_peer = entry.group_peer if peer is None or isinstance(entry, P2POp) else None
-    return "send" if op == "isend" else "recv", tensor, tag, peer, group_peer
+def read_batch(check: Checks, p2p_op_list: Any) -> list[tuple[Any, ...]]:
+    """The op and the arguments that each P2POp, ours or torch's, stands for."""
+    entries = []
+    for each in check.sequence(p2p_op_list, "p2p_op_list"):
+        try:
+            op, tensor, tag, peer = each.op.__name__, each.tensor, each.tag, each.peer
+        except AttributeError:
+            text = f"each entry must be a P2POp, not {type(each).__name__}"
+            raise TypeError(check.problem(text)) from None
+        # torch's P2POp fills in both forms of the peer.
+        group_peer = each.group_peer if peer is None or isinstance(each, P2POp) else None
+        entries.append(("send" if op == "isend" else "recv", tensor, tag, peer, group_peer))
+    return entries
 
 
 def pair_with_self(

@@ -206,15 +206,13 @@ class Dispatcher:
 
     def start_batch(self, entries: list[tuple[Any, ...]]) -> list[Handle]:
         """Starts transfers together, each given as its op and its arguments."""
-        native = self.executor.native if self.is_native and not self.session.blocks else None
-        if (native and native.takes_transfers(entries)) or is_capturing():
-            return [
-                getattr(self.gate, op)(tensor, tag, peer, group_peer, True)
-                for op, tensor, tag, peer, group_peer in entries
-            ]
+        if works := self.gate.start_transfers(entries):
+            return works
+        if is_capturing():
+            return [self._call_by_name(*entry, True) for entry in entries]
         calls: list[Any] = [self.check(*entry, True, name="batch_isend_irecv") for entry in entries]
         alone = all(call.root != self.group.rank and call.tensors[0].is_cpu for call in calls)
-        if alone and native:
+        if alone and self.is_native and not self.session.blocks:
             return [self._call_by_name(*entry, True) for entry in entries]
         return self.start_transfers(calls, True) if calls else []
 

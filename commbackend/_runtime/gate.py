@@ -16,9 +16,10 @@ from .._ops.transport import NO_SHORTCUTS, Shortcuts
 from .capture import is_capturing
 from .health import Health
 from .native import Entry, NativePath
+from .work import Handle
 
-#: The native path's one entry that is not an op's. It returns None if it does not take a frame.
-ALL_GATHER_BYTES = "all_gather_bytes"
+#: The native path's entries that are not an op's. They return None for what they do not take.
+ALL_GATHER_BYTES, START_TRANSFERS = "all_gather_bytes", "start_transfers"
 #: The ops that have a shortcut, each with how many of its arguments that takes.
 _SHORTCUTS = {field.name: 2 for field in dataclasses.fields(Shortcuts)} | {
     "reduce_scatter_single": 3
@@ -29,6 +30,7 @@ class Gate:
     """An attribute for each op, which takes the arguments of its check, and then `async_op`."""
 
     all_gather_bytes: Callable[[bytes], list[bytes] | None]
+    start_transfers: Callable[[list[tuple[Any, ...]]], list[Handle] | None]
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         vars(self).update(entries)
@@ -42,7 +44,9 @@ class Gates:
     """The gates of one group."""
 
     def __init__(self, general: Mapping[str, Entry], native: NativePath | None) -> None:
-        self._general = {**general, ALL_GATHER_BYTES: lambda frame: None}
+        self._general = dict.fromkeys((ALL_GATHER_BYTES, START_TRANSFERS), lambda _: None) | dict(
+            general
+        )
         self.general = Gate(self._general)
         self.gather_bytes = self.general.all_gather_bytes
         if native:
@@ -54,6 +58,8 @@ class Gates:
     def to_native(self, off: Collection[str], skips: Collection[str]) -> Gate:
         """Of the families that are `off`, the native path may skip calls of those in `skips`."""
         entries: dict[str, Entry | None] = {ALL_GATHER_BYTES: self.gather_bytes}
+        if "p2p" not in off:
+            entries[START_TRANSFERS] = self._native_entry(START_TRANSFERS, False)
         for name, op in OPS.items():
             if op.family not in off or op.family in skips:
                 entries[name] = self._native_entry(name, op.family in off)

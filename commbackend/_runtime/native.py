@@ -42,9 +42,6 @@ class NativePath(Protocol):
     ) -> Entry | None:
         """The same for a process group's method, with c10d's arguments."""
 
-    def takes_transfers(self, entries: list[tuple[Any, ...]], /) -> bool:
-        """Whether each, given as its op and its arguments, would pass its entry's checks."""
-
     def drain(self) -> None:
         """Finishes its async collectives."""
 

@@ -226,6 +226,19 @@ def test_it_passes_on_under_a_tracer_in_anothers_block_and_after_a_failure(ranks
     assert ranks(rank, 1, "shm") == [[DECLINED] * 3 + [None, DECLINED]]
 
 
+def test_a_batch_starts_whole_or_not_at_all(ranks):
+    def rank(world):
+        entries, peer = Entries(world), 1 - world.rank
+        stray, sent, got = torch.zeros(2), torch.full([2], world.rank + 1.0), torch.zeros(3)
+        strided = torch.zeros(4)[::2]
+        declined = entries.start_transfers([("send", x, 0, peer, None) for x in (stray, strided)])
+        batch = [("recv_at_most", got, 0, None, peer), ("send", sent, 0, peer, None)]
+        assert [handle.wait() for handle in entries.start_transfers(batch)] == [True, True]
+        return declined, got.tolist()
+
+    assert ranks(rank, 2, "shm") == [(DECLINED, [2, 2, 0]), (DECLINED, [1, 1, 0])]
+
+
 def test_bytes_are_gathered_as_a_tensor_of_them_would_be(ranks):
     def rank(world):
         if world.rank:

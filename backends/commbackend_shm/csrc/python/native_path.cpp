@@ -96,6 +96,30 @@ nb::object Entry::transfer(Arguments arguments, bool async_op) const {
   return nb::int_(config.global_ranks[message.peer == kAnySource ? config.rank : message.peer]);
 }
 
+nb::object Entry::start_transfers(Arguments arguments, bool) const {
+  if (path->has_open_blocks() || !PyList_CheckExact(arguments[0])) return {};
+  const nb::tuple entries{nb::handle(arguments[0])};
+  std::vector<Message> messages;
+  messages.reserve(entries.size());
+  for (const nb::handle entry : entries) {
+    if (!PyTuple_CheckExact(entry.ptr()) || Py_SIZE(entry.ptr()) != 5) return {};
+    const Arguments items = PySequence_Fast_ITEMS(entry.ptr());
+    const auto op = nb::cast<std::string_view>(nb::handle(items[0]));
+    messages.push_back({op == "send", {}, {}, 0, 0, op == "recv_at_most"});
+    if (!read_message(path->group.config(), items + 1, messages.back())) return {};
+  }
+  nb::list handles;
+  for (size_t index = 0; const Message& message : messages) {
+    path->group.with_core([&](Communicator& core, WaitHooks& hooks) {
+      core.queue.settle(message.data, /*writes=*/!message.is_send, hooks);
+    });
+    const nb::handle tensor = PyTuple_GET_ITEM(entries[index++].ptr(), 1);
+    handles.append(with_pending(bare_instance(path->handle_type),
+                                Pending::start(path->owner, message, tensor).into_object()));
+  }
+  return handles;
+}
+
 nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
   if (path->has_open_blocks() || !PyBytes_CheckExact(arguments[0])) return {};
   const auto span_of = [](PyObject* bytes) {
@@ -152,8 +176,8 @@ nb::object make_entry(nb::handle path, std::string_view name, nb::callable gener
     entry.is_send = name == "send";
     entry.at_most = name == "recv_at_most";
     entry.arity = 5;
-  } else if (name == "all_gather_bytes") {
-    entry.form = &Entry::all_gather_bytes;
+  } else if (name == "start_transfers" || name == "all_gather_bytes") {
+    entry.form = name == "start_transfers" ? &Entry::start_transfers : &Entry::all_gather_bytes;
     entry.has_async_op = false;
     entry.arity = 1;
   } else {
@@ -185,17 +209,6 @@ void bind_native_path(nb::module_& module) {
            })
       .def("entry", make_entry, "op"_a, "general"_a, "off"_a = false)
       .def_static("c10d_method", make_c10d_method)
-      .def("takes_transfers",
-           [](const NativePath& self, nb::list entries) {
-             for (const nb::handle entry : entries) {
-               if (!PyTuple_CheckExact(entry.ptr()) || Py_SIZE(entry.ptr()) != 5) return false;
-               const Arguments items = PySequence_Fast_ITEMS(entry.ptr());
-               const bool is_send = nb::cast<std::string_view>(nb::handle(items[0])) == "send";
-               Message message{is_send, {}, {}, 0, 0};
-               if (!read_message(self.group.config(), items + 1, message)) return false;
-             }
-             return true;
-           })
       .def("drain",
            [](const NativePath& self) {
              self.quietly([](Communicator& core, WaitHooks& hooks) { core.queue.drain(hooks); });

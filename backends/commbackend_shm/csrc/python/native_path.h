@@ -52,6 +52,7 @@ struct Entry {
 
   nb::object collective(Arguments arguments, bool async_op) const;
   nb::object transfer(Arguments arguments, bool async_op) const;
+  nb::object start_transfers(Arguments arguments, bool) const;
   nb::object all_gather_bytes(Arguments arguments, bool) const;
   bool enqueue(Arguments arguments) const;
 
