@@ -1,4 +1,4 @@
-"""Times an 8-byte all-reduce as it is, switched off, and under the recorder, a hook and debug mode."""
+"""Times an 8-byte all-reduce: plain, switched off, and under the recorder, a hook or debug mode."""
 
 import contextlib
 import statistics
