@@ -167,12 +167,15 @@ class ThreadScheduler(Scheduler):
         try:
             self._queued.popleft()
             work.run(work.job)
-        except Exception:  # a callback's
-            raise
-        except BaseException as interrupt:  # nobody knows whether the peers have had the call
-            self._on_interrupt(f"left {work.name} on {interrupt!r}")
+        except BaseException as error:
+            if work.ended and isinstance(error, Exception):  # a callback's
+                raise
+            if work in self._queued:
+                self._queued.remove(work)
+            # Nobody knows whether the peers have had the call.
+            self._on_interrupt(f"left {work.name} on {error!r}")
             if not work.ended:
-                work.end(interrupt)
+                work.end(error)
             raise
         finally:
             self._thread.running = outer

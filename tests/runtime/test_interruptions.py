@@ -17,6 +17,7 @@ import commbackend as cb
 from commbackend._base.store import poll
 from commbackend._group.exchange import Exchange
 from commbackend._group.state import state_of
+from commbackend._runtime.schedulers import ThreadScheduler
 
 
 @pytest.mark.parametrize("spec", ["shm", "gloo", "hybrid"])
@@ -156,6 +157,29 @@ def can_raise(code, offset):
     if text.startswith("with "):
         return offset == min(start for start, _, each in code.co_lines() if each == line)
     return "(" in text and not text.endswith(".release()")
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_exception_while_a_waiter_works_off_the_queue(error):
+    """The worker is held back, since in a real group it often takes the job first."""
+    for count in itertools.count(1):
+        go, runs = threading.Event(), []
+        scheduler = ThreadScheduler(go.wait, lambda: None, lambda _: None)
+        work = scheduler.submit(functools.partial(runs.append, "first"), "first", [], [])
+        with Raiser(count, error) as raiser:
+            work.wait()
+        go.set()
+        later = scheduler.submit(functools.partial(runs.append, "later"), "later", [], [])
+        assert later.wait_for(5), raiser.place
+        assert work.is_completed(), raiser.place
+        assert runs in (["first", "later"], ["later"]), raiser.place
+        if runs == ["later"]:
+            with pytest.raises(error):
+                work.wait()
+        scheduler.close()
+        assert scheduler.load == 0, raiser.place
+        if raiser.place is None:
+            break
 
 
 def all_reduce(group, x):
