@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import commbackend as cb
+from commbackend._runtime.work import HostWork
 from commbackend._setup.registry import backend_class, unavailable_reason
 from commbackend.testing._launch import launch
 from commbackend_torch import TorchGlooBackend
@@ -57,15 +58,26 @@ class GroupingGloo:
 
 
 class GroupedWork:
+    """NCCL's completes unattended. Gloo's transfers do so only in `wait`, so a poll starts one."""
+
     def __init__(self, works):
-        self.works = works
+        self.works, self.outcome, self.polled = works, HostWork("grouped", []), False
 
     def wait(self):
-        while self.works:
-            self.works.pop(0).wait()
+        if self.polled:
+            self.outcome.wait()
+        self._wait_for_each()
 
     def is_completed(self):
-        return not self.works
+        if not self.polled:
+            self.polled = True
+            self.outcome.run_in_background(self._wait_for_each)
+        return not self.works or self.outcome.is_completed()
+
+    def _wait_for_each(self):
+        while self.works:
+            self.works[0].wait()
+            del self.works[0]
 
 
 class AcceleratorOnGloo(AcceleratorBackend):

@@ -76,6 +76,11 @@ def exercise(world):
     objects = [None] * size
     world.all_gather_object(objects, rank)
     assert objects == list(range(size))
+    if size > 1 and rank == 0:
+        world.send_object_list(["note"], 1)
+    if rank == 1:
+        world.recv_object_list(notes := [None], 0)
+        assert notes == ["note"]
     world.barrier()
     world.barrier(async_op=True).wait()
     world.monitored_barrier()
