@@ -150,6 +150,7 @@ class NativePath:
             recv(tensor, tag, src, group_src, async_op): blocking, it returns the global sender
             recv_at_most: as recv, but it also takes fewer bytes or another dtype
             start_transfers([(op, tensor, tag, peer, group_peer), ...]) -> handles: all or none
+            batch_isend_irecv(p2p_op_list, group): the same, for our P2POps that name it or None
             all_gather_bytes(frame) -> list[bytes]: an all_gather_single of uint8, never off
         """
     @staticmethod

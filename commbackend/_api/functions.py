@@ -357,12 +357,15 @@ def coalescing_manager(
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     """Starts the sends and receives together, and returns a handle for each."""
-    group = None
+    if (gate := process.gate) and (works := gate.batch_isend_irecv(p2p_op_list, None)):
+        return works
+    group = first = None
     for op in p2p_op_list:
-        own = resolve(getattr(op, "group", None))
-        if group is not None and own is not group:
+        named = getattr(op, "group", None)
+        if group is None:
+            group, first = resolve(named), named
+        elif named is not first and resolve(named) is not group:
             raise ValueError("batch_isend_irecv: every entry must be on the same group")
-        group = own
     return [] if group is None else group.batch_isend_irecv(p2p_op_list)
 
 

@@ -226,6 +226,8 @@ class Backend(ObjectCollectives):
     def batch_isend_irecv(self, p2p_op_list: Sequence[P2POp]) -> list[Work]:
         """Starts the sends and receives together, and returns a handle for each."""
         state = self._commbackend
+        if works := state.gate.batch_isend_irecv(p2p_op_list, self):
+            return works
         return [*state.start_batch(read_batch(state.checks["batch_isend_irecv"], p2p_op_list))]
 
     def coalescing_manager(self, async_ops: bool = False) -> AbstractContextManager[Work]:

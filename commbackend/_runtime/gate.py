@@ -8,18 +8,19 @@ pays nothing for it. An entry that does not take a call passes it on to the gene
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Mapping, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from .._ops.table import OPS
+from .._ops.transfers import P2POp
 from .._ops.transport import NO_SHORTCUTS, Shortcuts
 from .capture import is_capturing
 from .health import Health
 from .native import Entry, NativePath
-from .work import Handle
+from .work import Handle, Work
 
 #: The native path's entries that are not an op's. They return None for what they do not take.
-ALL_GATHER_BYTES, START_TRANSFERS = "all_gather_bytes", "start_transfers"
+ALL_GATHER_BYTES, BATCHES = "all_gather_bytes", ("start_transfers", "batch_isend_irecv")
 #: The ops that have a shortcut, each with how many of its arguments that takes.
 _SHORTCUTS = {field.name: 2 for field in dataclasses.fields(Shortcuts)} | {
     "reduce_scatter_single": 3
@@ -31,6 +32,7 @@ class Gate:
 
     all_gather_bytes: Callable[[bytes], list[bytes] | None]
     start_transfers: Callable[[list[tuple[Any, ...]]], list[Handle] | None]
+    batch_isend_irecv: Callable[[Sequence[P2POp], object], list[Work] | None]
 
     def __init__(self, entries: Mapping[str, Entry]) -> None:
         vars(self).update(entries)
@@ -44,9 +46,7 @@ class Gates:
     """The gates of one group."""
 
     def __init__(self, general: Mapping[str, Entry], native: NativePath | None) -> None:
-        self._general = dict.fromkeys((ALL_GATHER_BYTES, START_TRANSFERS), lambda _: None) | dict(
-            general
-        )
+        self._general = dict.fromkeys((ALL_GATHER_BYTES, *BATCHES), lambda *_: None) | dict(general)
         self.general = Gate(self._general)
         self.gather_bytes = self.general.all_gather_bytes
         if native:
@@ -59,7 +59,7 @@ class Gates:
         """Of the families that are `off`, the native path may skip calls of those in `skips`."""
         entries: dict[str, Entry | None] = {ALL_GATHER_BYTES: self.gather_bytes}
         if "p2p" not in off:
-            entries[START_TRANSFERS] = self._native_entry(START_TRANSFERS, False)
+            entries |= {name: self._native_entry(name, False) for name in BATCHES}
         for name, op in OPS.items():
             if op.family not in off or op.family in skips:
                 entries[name] = self._native_entry(name, op.family in off)

@@ -52,6 +52,9 @@ def bad_calls(x, y):
     yield ValueError, "itself", lambda: cb.send(x, 0)
     good, bad = cb.P2POp(cb.isend, x, 1), cb.P2POp(cb.irecv, y, 5)
     yield ValueError, "rank 5", lambda: cb.batch_isend_irecv([good, bad])
+    yield TypeError, "a P2POp", lambda: cb.batch_isend_irecv([good, ("send", x, 0, 1, None)])
+    alone = cb.P2POp(cb.isend, x, 1, cb.new_group([0]))
+    yield ValueError, "same group", lambda: cb.batch_isend_irecv([good, alone])
     yield ValueError, "3 entries", lambda: cb.all_gather_object([0, 0, 0], 1)
     yield ValueError, "above zero", lambda: cb.barrier(timeout=-1)
 

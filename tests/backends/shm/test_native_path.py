@@ -239,6 +239,40 @@ def test_a_batch_starts_whole_or_not_at_all(ranks):
     assert ranks(rank, 2, "shm") == [(DECLINED, [2, 2, 0]), (DECLINED, [1, 1, 0])]
 
 
+def test_a_batch_of_p2p_ops_is_taken_only_if_each_is_plain_and_on_the_group(ranks):
+    class Derived(cb.P2POp):
+        pass
+
+    def rank(world):
+        entries, peer, other = Entries(world), 1 - world.rank, world.new_group()
+        stray, sent, got = torch.zeros(2), torch.full([2], world.rank + 1.0), torch.zeros(2)
+        lacking = cb.P2POp(cb.isend, stray, peer)
+        del lacking.tensor
+        unplain = [
+            cb.P2POp(cb.isend, torch.zeros(4)[::2], peer),
+            cb.P2POp(cb.isend, stray, peer, other),
+            cb.P2POp(cb.isend, stray, peer, group_peer=peer),
+            cb.P2POp(cb.isend, stray, peer, tag=-1),
+            cb.P2POp(cb.isend, stray, world.rank),
+            cb.P2POp(cb.isend, stray),
+            Derived(cb.isend, stray, peer),
+            ("send", stray, 0, peer, None),
+            lacking,
+        ]
+        plain = cb.P2POp(cb.isend, stray, peer)
+        declined = {entries.batch_isend_irecv([plain, each], world) for each in unplain}
+        batch = [
+            cb.P2POp(world.irecv, got),
+            cb.P2POp(torch.distributed.isend, sent, group=world, group_peer=peer),
+        ]
+        handles = entries.batch_isend_irecv(batch, world)
+        assert [handle.wait() for handle in handles] == [True, True]
+        other.destroy_process_group()
+        return declined, got.tolist(), handles[0].source
+
+    assert ranks(rank, 2, "shm") == [({DECLINED}, [2, 2], 1), ({DECLINED}, [1, 1], 0)]
+
+
 def test_bytes_are_gathered_as_a_tensor_of_them_would_be(ranks):
     def rank(world):
         if world.rank:

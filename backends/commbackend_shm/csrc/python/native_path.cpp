@@ -96,28 +96,35 @@ nb::object Entry::transfer(Arguments arguments, bool async_op) const {
   return nb::int_(config.global_ranks[message.peer == kAnySource ? config.rank : message.peer]);
 }
 
-nb::object Entry::start_transfers(Arguments arguments, bool) const {
-  if (path->has_open_blocks() || !PyList_CheckExact(arguments[0])) return {};
-  const nb::tuple entries{nb::handle(arguments[0])};
-  std::vector<Message> messages;
-  messages.reserve(entries.size());
-  for (const nb::handle entry : entries) {
-    if (!PyTuple_CheckExact(entry.ptr()) || Py_SIZE(entry.ptr()) != 5) return {};
-    const Arguments items = PySequence_Fast_ITEMS(entry.ptr());
-    const auto op = nb::cast<std::string_view>(nb::handle(items[0]));
-    messages.push_back({op == "send", {}, {}, 0, 0, op == "recv_at_most"});
-    if (!read_message(path->group.config(), items + 1, messages.back())) return {};
+// Reads every item before it starts any, so that the general path can have the whole batch.
+template <class ReadItem>
+nb::object Entry::start_batch(nb::handle list, ReadItem read_item) const {
+  if (path->has_open_blocks() || !PyList_CheckExact(list.ptr())) return {};
+  const nb::tuple given{list};
+  std::vector<BatchItem> items(given.size());
+  for (size_t index = 0; const nb::handle each : given) {
+    if (!read_item(path->group.config(), each, items[index++])) return {};
   }
   nb::list handles;
-  for (size_t index = 0; const Message& message : messages) {
+  for (const BatchItem& item : items) {
+    const Message& message = item.message;
     path->group.with_core([&](Communicator& core, WaitHooks& hooks) {
       core.queue.settle(message.data, /*writes=*/!message.is_send, hooks);
     });
-    const nb::handle tensor = PyTuple_GET_ITEM(entries[index++].ptr(), 1);
     handles.append(with_pending(bare_instance(path->handle_type),
-                                Pending::start(path->owner, message, tensor).into_object()));
+                                Pending::start(path->owner, message, item.tensor).into_object()));
   }
   return handles;
+}
+
+nb::object Entry::start_transfers(Arguments arguments, bool) const {
+  return start_batch(arguments[0], read_transfer);
+}
+
+nb::object Entry::batch_isend_irecv(Arguments arguments, bool) const {
+  return start_batch(arguments[0], [&](const Config& config, nb::handle p2p_op, BatchItem& item) {
+    return read_p2p_op(config, p2p_op, arguments[1], item);
+  });
 }
 
 nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
@@ -176,6 +183,10 @@ nb::object make_entry(nb::handle path, std::string_view name, nb::callable gener
     entry.is_send = name == "send";
     entry.at_most = name == "recv_at_most";
     entry.arity = 5;
+  } else if (name == "batch_isend_irecv") {
+    entry.form = &Entry::batch_isend_irecv;
+    entry.has_async_op = false;
+    entry.arity = 2;
   } else if (name == "start_transfers" || name == "all_gather_bytes") {
     entry.form = name == "start_transfers" ? &Entry::start_transfers : &Entry::all_gather_bytes;
     entry.has_async_op = false;

@@ -53,8 +53,11 @@ struct Entry {
   nb::object collective(Arguments arguments, bool async_op) const;
   nb::object transfer(Arguments arguments, bool async_op) const;
   nb::object start_transfers(Arguments arguments, bool) const;
+  nb::object batch_isend_irecv(Arguments arguments, bool) const;
   nb::object all_gather_bytes(Arguments arguments, bool) const;
   bool enqueue(Arguments arguments) const;
+  template <class ReadItem>
+  nb::object start_batch(nb::handle list, ReadItem read_item) const;
 
   nb::object path_object, general;
   NativePath* path;

@@ -12,7 +12,7 @@ namespace {
 
 // Looked up once, and kept for the life of the process.
 struct Known {
-  PyObject *tensor_type, *parameter_type, *dispatch_mode_count, *is_tracing;
+  PyObject *tensor_type, *parameter_type, *p2p_op_type, *dispatch_mode_count, *is_tracing;
   PyObject* dtypes[kDTypeCount];
   PyObject* reduce_ops[2 * kReduceOpCount];  // ours, then torch's
   PyObject* errors[4];                       // by Failure::Kind
@@ -104,6 +104,7 @@ void look_up_objects() {
   const nb::object tensor = torch.attr("Tensor");
   known.tensor_type = keep(tensor);
   known.parameter_type = keep(torch.attr("nn").attr("Parameter"));
+  known.p2p_op_type = keep(ours.attr("P2POp"));
   known.dispatch_mode_count = keep(torch.attr("_C").attr("_len_torch_dispatch_stack"));
   known.is_tracing = keep(nb::getattr(torch.attr("_C"), "_is_tracing", nb::none()));
   for (size_t code = 0; code < kDTypeCount; ++code) {
@@ -137,6 +138,8 @@ bool is_traced() {
   return (lib ? lib->dispatch_mode_count() != 0 : ask(known.dispatch_mode_count)) ||
          (lib && lib->tracing_state ? lib->tracing_state() != nullptr : ask(known.is_tracing));
 }
+
+bool is_p2p_op(nb::handle object) { return object.type().is(known.p2p_op_type); }
 
 std::optional<DType> dtype_of(nb::handle dtype) { return code_of<DType>(known.dtypes, dtype); }
 

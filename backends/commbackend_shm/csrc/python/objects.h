@@ -51,6 +51,9 @@ Dense read(nb::handle tensor, bool shape_matters = false);
 // Whether a torch dispatch mode is active on this thread, or torch.jit.trace is running.
 bool is_traced();
 
+// Ours, and no subclass of it.
+bool is_p2p_op(nb::handle object);
+
 std::optional<DType> dtype_of(nb::handle dtype);
 std::optional<ReduceOp> reduce_op_of(nb::handle op);
 PyObject* object_of(ReduceOp op);

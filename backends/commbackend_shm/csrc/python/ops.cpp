@@ -368,4 +368,31 @@ bool read_message(const Config& config, Arguments args, Message& message) {
   return true;
 }
 
+bool read_transfer(const Config& config, nb::handle tuple, BatchItem& item) {
+  if (!PyTuple_CheckExact(tuple.ptr()) || Py_SIZE(tuple.ptr()) != 5) return false;
+  const Arguments fields = PySequence_Fast_ITEMS(tuple.ptr());
+  const auto op = nb::cast<std::string_view>(nb::handle(fields[0]));
+  item = {{op == "send", {}, {}, 0, 0, op == "recv_at_most"}, nb::borrow(fields[1])};
+  return read_message(config, fields + 1, item.message);
+}
+
+bool read_p2p_op(const Config& config, nb::handle p2p_op, nb::handle group, BatchItem& item) {
+  static PyObject *const op = intern("op"), *const name = intern("__name__"),
+                         *const group_key = intern("group");
+  static PyObject* const keys[] = {intern("tensor"), intern("tag"), intern("peer"),
+                                   intern("group_peer")};
+  if (!is_p2p_op(p2p_op)) return false;
+  const nb::object named = nb::getattr(p2p_op, group_key, Py_None);
+  const nb::object verb = nb::getattr(nb::getattr(p2p_op, op, Py_None), name, Py_None);
+  if (!(named.is_none() || named.is(group)) || !PyUnicode_CheckExact(verb.ptr())) return false;
+  nb::object held[4];
+  PyObject* fields[4];
+  for (int index = 0; index < 4; ++index) {
+    held[index] = nb::getattr(p2p_op, keys[index], nb::handle());
+    if (!(fields[index] = held[index].ptr())) return false;
+  }
+  item = {{!PyUnicode_CompareWithASCIIString(verb.ptr(), "isend"), {}, {}, 0, 0}, held[0]};
+  return read_message(config, fields, item.message);
+}
+
 }  // namespace shm

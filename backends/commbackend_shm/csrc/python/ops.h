@@ -37,4 +37,14 @@ const CollectiveOp* find_collective(std::string_view name);
 // Reads (tensor, tag, global peer, group peer) into a message whose `is_send` is set.
 bool read_message(const Config& config, Arguments arguments, Message& message);
 
+// One send or receive of a batch.
+struct BatchItem {
+  Message message;
+  nb::object tensor;
+};
+// From a tuple of the op and its arguments. Returns false to decline.
+bool read_transfer(const Config& config, nb::handle tuple, BatchItem& item);
+// The same from a P2POp, if it names `group` or none.
+bool read_p2p_op(const Config& config, nb::handle p2p_op, nb::handle group, BatchItem& item);
+
 }  // namespace shm
