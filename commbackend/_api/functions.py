@@ -359,13 +359,12 @@ def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     """Starts the sends and receives together, and returns a handle for each."""
     if (gate := process.gate) and (works := gate.batch_isend_irecv(p2p_op_list, None)):
         return works
-    group = first = None
+    group = None
     for op in p2p_op_list:
-        named = getattr(op, "group", None)
-        if group is None:
-            group, first = resolve(named), named
-        elif named is not first and resolve(named) is not group:
+        own = resolve(getattr(op, "group", None))
+        if group is not None and own is not group:
             raise ValueError("batch_isend_irecv: every entry must be on the same group")
+        group = own
     return [] if group is None else group.batch_isend_irecv(p2p_op_list)
 
 
