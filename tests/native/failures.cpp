@@ -172,7 +172,7 @@ TEST(a_loan_out_of_bounds_is_not_followed) {
     RankControl& bad = Segment(world.memory, 2, {}).control(1);
     Slot& slot = bad.lanes[0].slots[1];
     slot.header = {Collective::kBroadcast, kFloat, {}, 1, values.size()};
-    slot.lends = true;
+    slot.notes.lends = true;
     bad.loans[0] = offset;
     slot.flag = 2;
     NoHooks hooks;

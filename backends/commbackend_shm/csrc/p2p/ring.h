@@ -45,6 +45,7 @@ class RingReader {
   // The oldest unread slot, or null.
   const RingSlot* next() const {
     const RingSlot& slot = ring_.slots[read_ % kRingSlots];
+    fetch_second_line(&slot);
     return slot.stamp.load(std::memory_order_acquire) == read_ + 1 ? &slot : nullptr;
   }
   void release() { ring_.read.store(++read_, std::memory_order_release); }

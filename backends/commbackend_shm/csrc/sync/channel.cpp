@@ -45,6 +45,7 @@ bool Channel::poll() {
   for (;; ++seen_) {
     if (seen_ == members_ && !summarized_) summarize();
     if (seen_ == watched_.size()) return true;
+    if (is_pair()) fetch_second_line(&watched(seen_));
     if (!arrived(watched(seen_))) return false;
   }
 }
@@ -57,12 +58,10 @@ void Channel::summarize() {
     const int member = watched_[index].rank;
     std::memcpy(outbox(member, summarized_bytes_), slot(member).payload, summarized_bytes_);
     same &= !announcing_ || agrees(slot(member));
-    lends |= announcing_ && slot(member).lends;
+    lends |= announcing_ && slot(member).notes.lends;
   }
   own.header = call_->header;
-  own.skipped_calls = call_->skipped_calls;
-  own.lends = lends;
-  own.divided = !same;
+  own.notes = {call_->skipped_calls & Announcement::kSkippedMask, lends, !same};
   own.flag.store(stamp_, std::memory_order_release);
   summarized_ = true;
   std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -134,8 +133,8 @@ void Channel::check_peers(Clock::time_point since, Waits::Listing& listing) {
 }
 
 bool Channel::agrees(const Announcement& theirs) const {
-  return call_->header.agrees_with(theirs.header) && !theirs.divided &&
-         (call_->skipped_calls & Announcement::kSkippedMask) == theirs.skipped_calls;
+  return call_->header.agrees_with(theirs.header) && !theirs.notes.divided &&
+         (call_->skipped_calls & Announcement::kSkippedMask) == theirs.notes.skipped_calls;
 }
 
 void Channel::compare_headers() {
@@ -144,14 +143,14 @@ void Channel::compare_headers() {
   anyone_lends_ = call_->lends;
   for (size_t index = 0; index < watched_.size(); ++index) {
     same &= agrees(watched(index));
-    anyone_lends_ |= watched(index).lends;
+    anyone_lends_ |= watched(index).notes.lends;
   }
   if (same) [[likely]]
     return;
 
   std::vector<CallSignature> calls;
   for (int rank = 0; rank < size_; ++rank)
-    calls.push_back({header(rank), slot(rank).skipped_calls});
+    calls.push_back({header(rank), slot(rank).notes.skipped_calls});
   throw membership_.fail(mismatch(calls, call_->number, config_));
 }
 

@@ -8,8 +8,8 @@
 // Pairs: two ranks use one buffer each, and trade them in every round of flags, of which their
 // steps can have two. Between two rounds a rank has one to itself, so it puts its next data into
 // the very lines that it is reading. On AMD it also claims each line that it reads, by writing to
-// it even if it sends nothing back: a line that its holder has not written takes four times as long
-// to move between the dies. On Intel that only costs time.
+// it, since its next call may send less or nothing: a line that its holder has not written takes
+// four times as long to move between the dies. On Intel that only costs time.
 //
 // Why a pair is safe. Number the rounds of a channel 1, 2, ..., across steps and calls. After round
 // k, and until it publishes round k + 1, rank r touches only buffer (r + k) mod 2, so in the same
@@ -61,7 +61,7 @@ class Channel {
     traded_ ^= stamp_ & 1;  // whether the last step had an odd number of rounds
     ++step_;
     stamp_ = 2 * step_;
-    summarized_bytes_ = !places_.empty() && common_bytes <= kInlineBytes ? common_bytes : 0;
+    summarized_bytes_ = !places_.empty() && common_bytes <= kSummarizedBytes ? common_bytes : 0;
   }
 
   // Where `rank` puts `bytes` for this step.
@@ -84,7 +84,7 @@ class Channel {
 
   // What the ranks said, during the step that announced it.
   Header header(int rank) const { return slot(rank).header; }
-  bool lends(int rank) const { return slot(rank).lends; }
+  bool lends(int rank) const { return slot(rank).notes.lends; }
   bool anyone_lends() const { return anyone_lends_; }
 
   void write_probe() { peers_[rank_].control->probe.store(step_, std::memory_order_relaxed); }
@@ -98,8 +98,7 @@ class Channel {
     Slot& own = slot(rank_);
     if (announcing_) {
       own.header = call_->header;
-      own.skipped_calls = call_->skipped_calls;
-      own.lends = call_->lends;
+      own.notes = {call_->skipped_calls & Announcement::kSkippedMask, call_->lends, false};
     }
     own.flag.store(stamp_, std::memory_order_release);
   }

@@ -18,7 +18,13 @@ namespace shm {
 
 // Hardware prefetchers fetch lines in pairs, so words with different writers stay this far apart.
 inline constexpr size_t kApart = 2 * kLineBytes;
-inline constexpr size_t kInlineBytes = 32;
+// The largest payload that a slot holds, and that a summary holds for each of its ranks.
+inline constexpr size_t kInlineBytes = 96, kSummarizedBytes = 32;
+
+// Beside a look at a slot's flag, so that the rest of its payload does not take a second trip.
+inline void fetch_second_line(const void* slot) {
+  __builtin_prefetch(static_cast<const byte*>(slot) + kLineBytes);
+}
 
 inline constexpr int kMostDomainRanks = 16;
 
@@ -27,21 +33,24 @@ struct Announcement {
   static constexpr uint32_t kSkippedMask = (1 << 30) - 1;
 
   Word flag;
-  uint32_t skipped_calls : 30;
-  uint32_t lends : 1;
-  uint32_t divided : 1;  // in a summary: the members' calls differ
+  // Assign it whole: setting one field would first read a line that a peer has taken.
+  struct Notes {
+    uint32_t skipped_calls : 30;
+    uint32_t lends : 1;
+    uint32_t divided : 1;  // in a summary: the members' calls differ
+  } notes;
   Header header;
 };
 
-// One cache line carries a rank's announcement and a tiny payload.
+// Its first cache line carries a rank's announcement and a tiny payload.
 struct alignas(kApart) Slot : Announcement {
   byte payload[kInlineBytes];
 };
-static_assert(sizeof(Announcement) + kInlineBytes == kLineBytes);
+static_assert(sizeof(Announcement) + kSummarizedBytes == kLineBytes && sizeof(Slot) == kApart);
 
 // The slots of a domain's ranks, with their payloads side by side.
 struct alignas(kApart) Summary : Announcement {
-  byte payloads[kMostDomainRanks * kInlineBytes];
+  byte payloads[kMostDomainRanks * kSummarizedBytes];
 };
 
 struct LaneControl {
