@@ -7,6 +7,9 @@ namespace shm {
 // `output(rank)` is where that rank's offer goes; it is empty if this rank does not want it.
 template <class Output>
 void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, Output output) {
+  // No peer reads the offer of a gather's root.
+  const bool sends =
+      offer.size && !(call_.header.collective == Collective::kGather && call_.header.root == rank_);
   const auto staged = [&](Lane& lane, size_t at, size_t end) {
     Channel& channel = lane.channel;
     do {
@@ -16,15 +19,14 @@ void Group::spread(Span offer, size_t longest, Span shared, CachePolicy policy, 
       // In the first step nothing is written before the ranks' calls are known to agree.
       const bool early = !channel.announcing();
       const auto fill = [&] {
-        if (!call_.lends) lane.stage(channel.outbox(rank_, width), part, policy);
+        if (sends && !call_.lends) lane.stage(channel.outbox(rank_, width), part, policy);
         if (early) keep_own();
       };
       if (!lane.step(width, /*reduces=*/false, fill, width)) return;
       if (!early) keep_own();
       for (int hop = 1; hop < size_; ++hop) {
         const int peer = peer_at(hop);
-        lane.receive(output(peer).clip(at, width), peer, at, channel.outbox(peer, width), policy,
-                     /*one_way=*/!offer.size);
+        lane.receive(output(peer).clip(at, width), peer, at, channel.outbox(peer, width), policy);
       }
       at += width;
     } while (at < end);

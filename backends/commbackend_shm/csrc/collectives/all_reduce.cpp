@@ -9,6 +9,9 @@
 // needs two rounds of flags for that. More ranks publish a result with the next chunk's slices, and
 // so need one.
 //
+// One-way, for a pair's reduce: the root would read as many bytes from its peer in two shots, so
+// the peer just streams its tensor, and stages one chunk while the root reduces the last.
+//
 // Direct, where every tensor is symmetric or lent: each rank reduces its slice straight from its
 // peers' tensors.
 #include <utility>
@@ -80,6 +83,29 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
     }
   };
 
+  const auto from_loans = [&](Lane& lane, size_t begin, size_t end) {
+    direct(lane, begin, end, [&](int rank) { return loans_.borrow(rank, 0, data.size); });
+  };
+
+  const auto one_way = [&](Lane& lane, size_t begin, size_t end) {
+    Channel& channel = lane.channel;
+    const int peer = 1 - rank_;
+    for (size_t at = begin; at < end; at += chunk_bytes_) {
+      const Span own = data.clip(at, std::min(chunk_bytes_, end - at));
+      channel.next_step();
+      if (!keeps_result && !call_.lends) lane.stage(channel.buffer(rank_), own, policy);
+      lane.sync(own.size, /*reduces=*/true);
+      if (loans_.all()) return from_loans(lane, begin, end);
+      if (!keeps_result) continue;
+
+      const bool lent = loans_.from(peer);
+      lane.inputs[rank_] = own.data;
+      lane.inputs[peer] = lent ? loans_.borrow(peer, at, own.size) : channel.buffer(peer);
+      reduce(own.data, lent ? nullptr : channel.claimable(own.size), lane.inputs.data(), size_,
+             own.size, {policy.cold, !lane.route.keeps_up_unaided(own.size)});
+    }
+  };
+
   const auto two_shot = [&](Lane& lane, size_t begin, size_t end) {
     Channel& channel = lane.channel;
     const auto staged = [&](const Chunk& chunk, int rank, int owner) {
@@ -92,8 +118,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
       for (int hop = 1; keeps_result && hop < size_; ++hop) {
         const int owner = peer_at(hop);
         lane.unstage(chunk.slice(owner),
-                     channel.buffer(channel.is_pair() ? rank_ : owner) + result_at, policy,
-                     /*one_way=*/false);
+                     channel.buffer(channel.is_pair() ? rank_ : owner) + result_at, policy);
       }
     };
 
@@ -105,10 +130,7 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
         lane.stage(staged(chunk, rank_, peer_at(hop)), chunk.slice(peer_at(hop)), policy);
       }
       lane.sync(chunk.width, /*reduces=*/true);
-      if (loans_.all()) {
-        return direct(lane, begin, end,
-                      [&](int rank) { return loans_.borrow(rank, 0, data.size); });
-      }
+      if (loans_.all()) return from_loans(lane, begin, end);
 
       const Span own = chunk.slice(rank_);
       for (int hop = 1; hop < size_; ++hop) {
@@ -134,7 +156,10 @@ void Group::reduce_whole(Span data, Reducer reduce, int root) {
   };
 
   run(
-      data.size, data, [&](int) { return data; }, two_shot,
+      data.size, data, [&](int) { return data; },
+      [&](Lane& lane, size_t begin, size_t end) {
+        size_ == 2 && root != kEveryRank ? one_way(lane, begin, end) : two_shot(lane, begin, end);
+      },
       [&](Lane& lane, size_t begin, size_t end) {
         direct(lane, begin, end, [&](int rank) { return peer_memory_[rank]; });
       });

@@ -37,8 +37,7 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
     });
   };
   const auto take = [&](Lane& lane, int peer, size_t at, size_t width) {
-    lane.receive(output(peer).clip(at, width), peer, at, slice(lane, peer, rank_, width), policy,
-                 /*one_way=*/!inputs[peer].size);
+    lane.receive(output(peer).clip(at, width), peer, at, slice(lane, peer, rank_, width), policy);
   };
   const auto keep_own = [&](Lane& lane, size_t at, size_t width) {
     lane.copy(output(rank_).clip(at, width), inputs[rank_].clip(at, width).data, policy);

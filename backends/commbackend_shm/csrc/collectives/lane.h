@@ -44,15 +44,14 @@ struct Lane {
   void stage(byte* outbox, Span data, CachePolicy policy) {
     copier.add({outbox, data.data, data.size, policy.cold, route.via_memory(data.size)});
   }
-  // `one_way` says that this rank sends nothing back.
-  void unstage(Span output, byte* outbox, CachePolicy policy, bool one_way) {
-    const bool claims = channel.claims() && (one_way || policy.cold);
+  void unstage(Span output, byte* outbox, CachePolicy policy) {
+    const bool claims = channel.claims() && output.size > kInlineBytes;
     copier.add({output.data, outbox, output.size, policy.cold, policy.past_cache, claims});
   }
   // The bytes from `at` on of what `peer` has for this rank, from its `outbox` unless it lends
   // them.
-  void receive(Span output, int peer, size_t at, byte* outbox, CachePolicy policy, bool one_way) {
-    if (!loans.from(peer)) return unstage(output, outbox, policy, one_way);
+  void receive(Span output, int peer, size_t at, byte* outbox, CachePolicy policy) {
+    if (!loans.from(peer)) return unstage(output, outbox, policy);
     copy(output, loans.borrow(peer, at, output.size), policy);
   }
   // From a tensor, which can be the output itself.
