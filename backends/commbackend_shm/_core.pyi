@@ -118,6 +118,7 @@ class NativePath:
         """`blocks` holds the process's open coalescing blocks.
 
         An async call returns a `handle` whose `_pending` is set, and whose `__init__` has not run.
+        `handle` gets a `wait`, which leaves a call with arguments, or one that fails, to its base.
         """
     def entry(
         self, op: str, general: Callable[..., Any], off: bool = False

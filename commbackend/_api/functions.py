@@ -28,14 +28,14 @@ def all_reduce(
     tensor: Buffer, op: AnyReduceOp = SUM, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Reduces `tensor` across the ranks, in place."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_reduce(tensor, op, async_op)
     return resolve(group).all_reduce(tensor, op, async_op)
 
 
 def inference_all_reduce(tensor: Buffer, op: AnyReduceOp = SUM, group: GroupLike = None) -> None:
     """The blocking, lowest-latency form of `all_reduce`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         gate.all_reduce(tensor, op, False)
     else:
         resolve(group).inference_all_reduce(tensor, op)
@@ -48,7 +48,7 @@ def all_reduce_coalesced(
     async_op: bool = False,
 ) -> Work | None:
     """`all_reduce` of each tensor, in as few exchanges as their dtypes and sizes allow."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_reduce_coalesced(tensors, op, async_op)
     return resolve(group).all_reduce_coalesced(tensors, op, async_op)
 
@@ -62,7 +62,7 @@ def reduce(
     group_dst: int | None = None,
 ) -> Work | None:
     """Reduces into the destination's `tensor`, and leaves the other ranks' alone."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.reduce(tensor, op, dst, group_dst, async_op)
     return resolve(group).reduce(tensor, dst, op, async_op, group_dst)
 
@@ -75,7 +75,7 @@ def broadcast(
     group_src: int | None = None,
 ) -> Work | None:
     """Fills `tensor` with the source's."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.broadcast(tensor, src, group_src, async_op)
     return resolve(group).broadcast(tensor, src, async_op, group_src)
 
@@ -89,7 +89,7 @@ def gather(
     group_dst: int | None = None,
 ) -> Work | None:
     """Fills the destination's `gather_list` with every rank's `tensor`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.gather(tensor, gather_list, dst, group_dst, async_op)
     return resolve(group).gather(tensor, gather_list, dst, async_op, group_dst)
 
@@ -103,7 +103,7 @@ def scatter(
     group_src: int | None = None,
 ) -> Work | None:
     """Fills `tensor` with this rank's entry of the source's `scatter_list`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.scatter(tensor, scatter_list, src, group_src, async_op)
     return resolve(group).scatter(tensor, scatter_list, src, async_op, group_src)
 
@@ -112,7 +112,7 @@ def all_gather(
     tensor_list: Sequence[Buffer], tensor: Buffer, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Fills `tensor_list` with every rank's `tensor`. Their sizes can differ."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_gather(tensor_list, tensor, async_op)
     return resolve(group).all_gather(tensor_list, tensor, async_op)
 
@@ -121,7 +121,7 @@ def all_gather_single(
     output_tensor: Buffer, input_tensor: Buffer, group: GroupLike = None, async_op: bool = False
 ) -> Work | None:
     """Fills `output_tensor` with every rank's input, joined on dim 0 or stacked."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_gather_single(output_tensor, input_tensor, async_op)
     return resolve(group).all_gather_single(output_tensor, input_tensor, async_op)
 
@@ -138,7 +138,7 @@ def all_gather_coalesced(
     async_op: bool = False,
 ) -> Work | None:
     """`all_gather_single` of each input into the output at the same position."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_gather_coalesced(output_tensor_lists, input_tensor_list, async_op)
     return resolve(group).all_gather_coalesced(output_tensor_lists, input_tensor_list, async_op)
 
@@ -151,7 +151,7 @@ def reduce_scatter(
     async_op: bool = False,
 ) -> Work | None:
     """Fills rank r's `output` with the reduction of every rank's `input_list[r]`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.reduce_scatter(output, input_list, op, async_op)
     return resolve(group).reduce_scatter(output, input_list, op, async_op)
 
@@ -164,7 +164,7 @@ def reduce_scatter_single(
     async_op: bool = False,
 ) -> Work | None:
     """Fills rank r's `output` with the r-th part of the reduction of `input`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.reduce_scatter_single(output, input, op, async_op)
     return resolve(group).reduce_scatter_single(output, input, op, async_op)
 
@@ -177,7 +177,7 @@ def reduce_scatter_coalesced(
     async_op: bool = False,
 ) -> Work | None:
     """`reduce_scatter_single` of each input into the output at the same position."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.reduce_scatter_coalesced(outputs, inputs, op, async_op)
     return resolve(group).reduce_scatter_coalesced(outputs, inputs, op, async_op)
 
@@ -189,7 +189,7 @@ def all_to_all(
     async_op: bool = False,
 ) -> Work | None:
     """Sends `input_tensor_list[r]` to rank r, and fills `output_tensor_list[r]` from it."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_to_all(output_tensor_list, input_tensor_list, async_op)
     return resolve(group).all_to_all(output_tensor_list, input_tensor_list, async_op)
 
@@ -203,7 +203,7 @@ def all_to_all_single(
     async_op: bool = False,
 ) -> Work | None:
     """`all_to_all` between the rows of two tensors, split evenly unless sizes are given."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.all_to_all_single(
             output, input, output_split_sizes, input_split_sizes, async_op
         )
@@ -219,7 +219,7 @@ def barrier(
     timeout: Timeout | None = None,
 ) -> Work | None:
     """Waits for every rank. `device_ids` is not needed: a rank is bound to its device."""
-    if group is None is timeout and (gate := process.gate):
+    if group is None is timeout and (gate := process.gate) is not None:
         return gate.barrier(async_op)
     return resolve(group).barrier(async_op, device_ids, timeout)
 
@@ -239,7 +239,7 @@ def send(
     group_dst: int | None = None,
 ) -> None:
     """Sends `tensor`. It can block until the matching receive has been called."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         gate.send(tensor, tag, dst, group_dst, False)
     else:
         resolve(group).send(tensor, dst, tag, group_dst)
@@ -253,7 +253,7 @@ def recv(
     group_src: int | None = None,
 ) -> int:
     """Fills `tensor` from `src`, or from any rank, and returns the sender's global rank."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.recv(tensor, tag, src, group_src, False)
     return resolve(group).recv(tensor, src, tag, group_src)
 
@@ -266,7 +266,7 @@ def isend(
     group_dst: int | None = None,
 ) -> Work:
     """Starts a `send`."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.send(tensor, tag, dst, group_dst, True)
     return resolve(group).isend(tensor, dst, tag, group_dst)
 
@@ -279,7 +279,7 @@ def irecv(
     group_src: int | None = None,
 ) -> Work:
     """Starts a `recv`. Once it is done, the handle's `source_rank()` is the sender."""
-    if group is None and (gate := process.gate):
+    if group is None and (gate := process.gate) is not None:
         return gate.recv(tensor, tag, src, group_src, True)
     return resolve(group).irecv(tensor, src, tag, group_src)
 

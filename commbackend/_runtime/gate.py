@@ -9,7 +9,8 @@ pays nothing for it. An entry that does not take a call passes it on to the gene
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
-from typing import TYPE_CHECKING, Any
+from types import ModuleType
+from typing import Any, Protocol
 
 from .._ops.table import OPS
 from .._ops.transfers import P2POp
@@ -27,19 +28,20 @@ _SHORTCUTS = {field.name: 2 for field in dataclasses.fields(Shortcuts)} | {
 }
 
 
-class Gate:
+class Gate(Protocol):
     """An attribute for each op, which takes the arguments of its check, and then `async_op`."""
 
     all_gather_bytes: Callable[[bytes], list[bytes] | None]
     start_transfers: Callable[[list[tuple[Any, ...]]], list[Handle] | None]
     batch_isend_irecv: Callable[[Sequence[P2POp], object], list[Work] | None]
 
-    def __init__(self, entries: Mapping[str, Entry]) -> None:
-        vars(self).update(entries)
+    def __getattr__(self, op: str) -> Entry: ...
 
-    if TYPE_CHECKING:
 
-        def __getattr__(self, op: str) -> Entry: ...
+def _gate(entries: Mapping[str, Entry]) -> Gate:
+    gate = ModuleType("gate")  # Python calls a module's functions sooner than an object's
+    vars(gate).update(entries)
+    return gate
 
 
 class Gates:
@@ -47,7 +49,7 @@ class Gates:
 
     def __init__(self, general: Mapping[str, Entry], native: NativePath | None) -> None:
         self._general = dict.fromkeys((ALL_GATHER_BYTES, *BATCHES), lambda *_: None) | dict(general)
-        self.general = Gate(self._general)
+        self.general = _gate(self._general)
         self.gather_bytes = self.general.all_gather_bytes
         if native:
             self._native_entry = functools.cache(
@@ -63,7 +65,7 @@ class Gates:
         for name, op in OPS.items():
             if op.family not in off or op.family in skips:
                 entries[name] = self._native_entry(name, op.family in off)
-        return Gate(self._general | {name: entry for name, entry in entries.items() if entry})
+        return _gate(self._general | {name: entry for name, entry in entries.items() if entry})
 
     def to_shortcuts(
         self, shortcuts: Shortcuts, plans: Mapping[str, Entry], off: Collection[str], blocks: Sized
@@ -74,7 +76,7 @@ class Gates:
             for name, each in _given(shortcuts).items()
             if OPS[name].family not in off
         }
-        return Gate(self._general | entries) if entries else self.general
+        return _gate(self._general | entries) if entries else self.general
 
 
 def _behind(shortcut: Callable[..., bool], count: int, general: Entry, blocks: Sized) -> Entry:

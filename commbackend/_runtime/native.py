@@ -9,8 +9,6 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from .._base.errors import CommError
-from .._base.torch_internals import uncompiled
-from .._base.values import Timeout
 from .._ops.primitives import Primitives
 from .health import Health
 from .schedulers import Scheduler
@@ -32,7 +30,10 @@ class Pending(Protocol):
 
 class NativePath(Protocol):
     def attach(self, blocks: Sized, handle: type["NativeWork"], /) -> None:
-        """While `blocks` holds any but its own, its entries take no call."""
+        """While `blocks` holds any but its own, its entries take no call.
+
+        It gives `handle` a faster `wait`, which passes a timeout or a failure on to its base's.
+        """
 
     def entry(self, op: str, general: Entry, off: bool, /) -> Entry | None:
         """Takes the op's raw arguments, and passes what it does not take on to `general`."""
@@ -79,7 +80,8 @@ class NativeWork(Handle):
     @classmethod
     def of_group(cls, health: Health, scheduler: Scheduler) -> type["NativeWork"]:
         """A class for each group, since a handle with one field is the cheapest to make."""
-        return type(cls.__name__, (cls,), {"_health": health, "_scheduler": scheduler})
+        members = {"__slots__": ["_pending"], "_health": health, "_scheduler": scheduler}
+        return type(cls.__name__, (cls,), members)
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -94,15 +96,6 @@ class NativeWork(Handle):
 
     def source_rank(self) -> int | None:
         return self._pending.source
-
-    @uncompiled
-    def wait(self, timeout: Timeout | None = None) -> bool:
-        try:
-            return super().wait(timeout) if timeout else self._pending.wait(None)
-        except CommError as error:
-            if timeout:
-                raise
-            self._health.raise_known(error)
 
     def wait_for(self, seconds: float | None) -> bool:
         try:

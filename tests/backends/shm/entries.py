@@ -5,9 +5,16 @@ from commbackend_shm import _core
 DECLINED = "declined"
 
 
-class Handle:
+class Forwarder:
     def __getattr__(self, name):
         return getattr(self._pending, name)
+
+    def wait(self, seconds=None):
+        return self._pending.wait(seconds)
+
+
+class Handle(Forwarder):
+    pass
 
 
 class Entries:

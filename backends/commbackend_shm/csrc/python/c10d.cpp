@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/c10d_options.h"
+#include "python/handles.h"
 #include "python/libtorch.h"
 #include "python/native_path.h"
 #include "python/spare_works.h"

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "python/c10d.h"
+#include "python/handles.h"
 
 namespace shm {
 
@@ -111,8 +112,8 @@ nb::object Entry::start_batch(nb::handle list, ReadItem read_item) const {
     path->group.with_core([&](Communicator& core, WaitHooks& hooks) {
       core.queue.settle(message.data, /*writes=*/!message.is_send, hooks);
     });
-    handles.append(with_pending(bare_instance(path->handle_type),
-                                Pending::start(path->owner, message, item.tensor).into_object()));
+    handles.append(new_handle(path->handle_type,
+                              Pending::start(path->owner, message, item.tensor).into_object()));
   }
   return handles;
 }
@@ -149,12 +150,6 @@ nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
   return frames;
 }
 
-nb::object with_pending(nb::object handle, nb::handle pending) {
-  static PyObject* const name = intern("_pending");
-  nb::setattr(handle, nb::handle(name), pending);
-  return handle;
-}
-
 namespace {
 
 PyMethodDef entry_function =
@@ -164,9 +159,7 @@ PyMethodDef entry_function =
         PyObject* const async_op = entry.has_async_op && count ? arguments[count - 1] : Py_False;
         if (count == entry.arity && PyBool_Check(async_op)) [[likely]] {
           if (nb::object result = entry.run(arguments, async_op == Py_True); result.is_valid()) {
-            if (async_op == Py_True) {
-              result = with_pending(bare_instance(entry.path->handle_type), result);
-            }
+            if (async_op == Py_True) result = new_handle(entry.path->handle_type, result);
             return result.release().ptr();
           }
         }
@@ -217,6 +210,7 @@ void bind_native_path(nb::module_& module) {
            [](NativePath& self, nb::dict blocks, nb::type_object handle_type) {
              self.blocks = blocks;
              self.handle_type = handle_type;
+             give_native_wait(handle_type);
            })
       .def("entry", make_entry, "op"_a, "general"_a, "off"_a = false)
       .def_static("c10d_method", make_c10d_method)

@@ -68,9 +68,6 @@ struct Entry {
   int arity = 0;
 };
 
-// Sets the attribute `_pending` of `handle`, and returns it.
-nb::object with_pending(nb::object handle, nb::handle pending);
-
 // The framework's callables lead back to the backend, so the collector must see them.
 template <class T, nb::object T::*... members>
 const PyType_Slot kTraversed[] = {

@@ -25,13 +25,6 @@ inline PyObject* intern(const char* text) {
   return checked(PyUnicode_InternFromString(text)).release().ptr();
 }
 
-// An instance of `type` whose `__init__` has not run.
-inline nb::object bare_instance(nb::handle type) {
-  static PyObject* const no_arguments = PyTuple_New(0);
-  auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
-  return checked(kind->tp_new(kind, no_arguments, nullptr));
-}
-
 // Comes before any of the others.
 void look_up_objects();
 

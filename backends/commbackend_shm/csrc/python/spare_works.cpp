@@ -62,7 +62,8 @@ nb::object blank_work(nb::handle type) {
     if (Py_REFCNT(spare) == 1 && cpp_holders(spare) == holders_of_new_work) return nb::steal(spare);
     spare_works.push_front(spare);
   }
-  nb::object work = bare_instance(type);
+  auto* const kind = reinterpret_cast<PyTypeObject*>(type.ptr());
+  nb::object work = checked(kind->tp_new(kind, nb::tuple().ptr(), nullptr));
   // One that could not be constructed must not become a spare.
   if (!nb::steal(PyObject_CallOneArg(construct_work, work.ptr())).is_valid()) {
     work.release();
