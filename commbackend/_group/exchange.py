@@ -19,6 +19,8 @@ from .._runtime.dispatcher import Dispatcher
 
 Payload = bytes | memoryview
 Serializer = Callable[[Any, int], bytes]
+#: A frame, its whole payload, and what kept the value from being serialized.
+_Framed = tuple[bytes, bytes, Exception | None]
 
 # Each call opens with one frame from every rank, so that all of them learn of a failure or a
 # difference, and so that a small object needs no second exchange.
@@ -50,6 +52,34 @@ def _plain_ending(op: str, root: int, count: int) -> bytes:
     return _HEADER.pack(0, op.encode(), root, count, False, False)[_SAME_FROM - _INLINE_BYTES :]
 
 
+def _frame(value: Any, ending: bytes, serialize: Serializer) -> _Framed:
+    failure = None
+    try:
+        payload = serialize(value, _PROTOCOL)
+    except Exception as error:
+        failure, payload = error, repr(error).encode(errors="replace")[:_INLINE_BYTES]
+    length = len(payload)
+    if failure is not None or length > _INLINE_BYTES:
+        ending = ending[:-2] + bytes([failure is not None, length > _INLINE_BYTES])
+    return _pack(payload, length, ending), payload, failure
+
+
+_ALL_GATHER_ENDING = _plain_ending("all_gather_object", -1, -1)
+
+
+def all_gather_pickles(dispatcher: Dispatcher, value: Any) -> Sequence[Payload]:
+    """A small call on a native path makes no `Exchange`, which costs more than its traffic."""
+    own = _frame(value, _ALL_GATHER_ENDING, pickle.dumps)
+    if frames := dispatcher.gate.all_gather_bytes(own[0]):
+        for frame in frames:
+            if frame[_SAME_FROM:] != _ALL_GATHER_ENDING:
+                break
+        else:
+            return frames
+    exchange = Exchange(dispatcher, "all_gather_object")
+    return exchange.compare(own, frames, _ALL_GATHER_ENDING) or exchange.all_gather()
+
+
 class Exchange:
     """One object collective: `open`, and then the payloads that did not fit a frame."""
 
@@ -63,8 +93,13 @@ class Exchange:
     ) -> list[bytes] | None:
         """Returns every rank's payload, if each fits its frame."""
         plain = _plain_ending(self.checks.name, root, count)
-        own = self._frame(value, plain, serialize)
-        frames = self._dispatcher.gate.all_gather_bytes(own) or self.gather_frames(own)
+        own = _frame(value, plain, serialize)
+        return self.compare(own, self._dispatcher.gate.all_gather_bytes(own[0]), plain)
+
+    def compare(self, own: _Framed, frames: list[bytes] | None, plain: bytes) -> list[bytes] | None:
+        """The rest of `open`. `frames` is None where no native path has gathered them."""
+        frame, self._payload, self._failure = own
+        frames = frames or self.gather_frames(frame)
         for frame in frames:
             if not frame.endswith(plain):
                 if any(each[_SAME_FROM:-1] != plain[:-1] for each in frames):
@@ -99,13 +134,13 @@ class Exchange:
 
     def send(self, objects: Sequence[Any], peer: int) -> None:
         """The frame, and then what did not fit it."""
-        frame = self._frame(
+        frame, self._payload, self._failure = _frame(
             objects, _plain_ending(self.checks.name, -1, len(objects)), pickle.dumps
         )
         with self._committed():
             for part in filter(None, (frame, self._payload[_INLINE_BYTES:])):
                 self.run("send", self._tensor(part), 0, None, peer)
-        if self._failure:
+        if self._failure is not None:
             group = self.checks.group
             self._raise_for({group.ranks[group.rank]: frame})
 
@@ -145,16 +180,6 @@ class Exchange:
         except BaseException as error:
             self._dispatcher.health.abort_local(f"left {self.checks.name} on {error!r}")
             raise
-
-    def _frame(self, value: Any, ending: bytes, serialize: Serializer) -> bytes:
-        try:
-            payload = serialize(value, _PROTOCOL)
-        except Exception as error:
-            self._failure, payload = error, repr(error).encode(errors="replace")[:_INLINE_BYTES]
-        self._payload, length = payload, len(payload)
-        if self._failure or length > _INLINE_BYTES:
-            ending = ending[:-2] + bytes([bool(self._failure), length > _INLINE_BYTES])
-        return _pack(payload, length, ending)
 
     def gather_frames(self, frame: bytes) -> list[bytes]:
         """Every rank's, which all have one length."""

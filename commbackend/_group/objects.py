@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .exchange import Exchange
+from .exchange import Exchange, all_gather_pickles
 from .membership import Membership
 
 T = TypeVar("T")
@@ -31,10 +31,9 @@ class ObjectCollectives(Membership):
 
     def all_gather_object(self, object_list: list[Any], obj: Any) -> None:
         """Fills `object_list` with every rank's `obj`."""
-        exchange = Exchange(self._commbackend, "all_gather_object")
         if type(object_list) is not list or len(object_list) != self.size:
-            exchange.checks.per_rank(object_list, "object_list")
-        object_list[:] = map(loads, exchange.open(obj) or exchange.all_gather())
+            self._commbackend.checks["all_gather_object"].per_rank(object_list, "object_list")
+        object_list[:] = map(loads, all_gather_pickles(self._commbackend, obj))
 
     def gather_object(
         self,
