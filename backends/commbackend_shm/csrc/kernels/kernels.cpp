@@ -485,15 +485,16 @@ void copy_together(const Copy* copies, int count) {
     longest = copy->bytes > longest ? copy->bytes : longest;
     streams |= copy->past_cache;
   }
-  for (size_t step = 0; step < longest; step += kStepBytes) {
+  const size_t step_bytes = count == 1 ? longest + 1 : kStepBytes;  // a lone copy takes one
+  for (size_t step = 0; step < longest; step += step_bytes) {
     for (const Copy* copy = copies; copy < copies + count; ++copy) {
       const size_t head = -reinterpret_cast<uintptr_t>(copy->out) % kLineBytes, at = head + step;
       if (head && !step) std::memcpy(copy->out, copy->in, head < copy->bytes ? head : copy->bytes);
       if (at >= copy->bytes) continue;
       const size_t left = copy->bytes - at;
-      const size_t end = at + (left < kStepBytes ? left - left % kLineBytes : kStepBytes);
+      const size_t end = at + (left < step_bytes ? left - left % kLineBytes : step_bytes);
       kLineCopiers[copy->cold][copy->past_cache][copy->claims](*copy, at, end);
-      if (left < kStepBytes && end < copy->bytes) {
+      if (left < step_bytes && end < copy->bytes) {
         std::memcpy(copy->out + end, copy->in + end, copy->bytes - end);
       }
     }

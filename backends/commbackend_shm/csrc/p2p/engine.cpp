@@ -15,7 +15,7 @@ bool matches(const Transfer& receive, int sender, const ControlMessage& message)
 
 // With fewer than eight, the two ends would spend too much of a stream waiting for each other.
 Span next_fragment(const Transfer& transfer) {
-  const size_t eighth = round_up(transfer.data.size / 8 + 1, kBlockBytes / 4);
+  const size_t eighth = round_up((transfer.data.size + 7) / 8, kBlockBytes / 4);
   return transfer.data.clip(transfer.moved, std::clamp(eighth, kBlockBytes, kFragmentBytes));
 }
 
@@ -195,7 +195,7 @@ void P2PEngine::release_spare() {
 
 void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, Span refill) {
   const bool large = receive.data.size >= config_.tuning.stream_bytes;
-  const bool claims = config_.tuning.claims && !receive.lent && (large || !refill.size);
+  const bool claims = config_.tuning.claims && !receive.lent;
   copier_.add({receive.data.data + receive.moved, source, bytes, large, large, claims});
   copier_.add({source, refill.data, refill.size, large});
   copier_.flush();
