@@ -1,4 +1,5 @@
-/* sync/channel.h: a pair trades its buffers in every round, and a step has one round or two.
+/* sync/channel.h: a pair trades its buffers in each round of a step, which has one or two.
+ * A step that uses no buffer has one, which trades nothing.
  * Faults: 1, a relaxed flag store; 2, a relaxed flag load; 3, a write after the flag. */
 #define RANKS 2
 #define STEPS 4
@@ -11,6 +12,7 @@
 #define HELD ((me + round) % 2)
 
 byte rounds[STEPS + 1];
+bool keeps[STEPS + 1];
 
 proctype member(byte me) {
   byte step, half, round = 0, stamps[2];
@@ -24,8 +26,10 @@ proctype member(byte me) {
       fi;
       stamps[step % 2]++;
       load(me, SLOT((1 - me)), stamps[step % 2], UNLESS_FAULT(2));
-      round++;
-      expect(me, HELD, round);
+      if
+      :: keeps[step] -> expect(me, HELD, round + 1)
+      :: else -> round++; expect(me, HELD, round)
+      fi;
       write(me, HELD, round + 1)
     }
   }
@@ -38,6 +42,7 @@ init {
       if
       :: rounds[step] = 1
       :: rounds[step] = 2
+      :: rounds[step] = 1; keeps[step] = true
       fi
     }
     run member(0);

@@ -68,6 +68,7 @@ void Group::exchange(Parts inputs, CachePolicy policy, Output output, Settle set
     };
     if (!give(first, 0, first_width(call_.header))) return;
     longest = settle();
+    if (longest <= kInlineBytes) first.channel.keep_buffers();
     keep_own(first, 0, slice_bytes_);
     for (int hop = 1; hop < size_; ++hop) {
       const int peer = peer_at(hop);

@@ -77,7 +77,7 @@ void Group::begin(const Header& header, WaitHooks& hooks) {
 
 void Group::barrier(WaitHooks& hooks) {
   begin({}, hooks);
-  lanes_[0].step(0, /*reduces=*/false, [] {});
+  lanes_[0].step(0, /*reduces=*/false, [] {}, 0);
 }
 
 void Group::skip() {

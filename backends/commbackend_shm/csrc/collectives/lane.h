@@ -25,7 +25,7 @@ struct Lane {
   // Begins a step, whose data `fill` stages. Returns false if the call ends here for now.
   // `common_bytes` is `Channel::next_step`'s.
   template <class Fill>
-  bool step(size_t width, bool reduces, Fill fill, size_t common_bytes = 0) {
+  bool step(size_t width, bool reduces, Fill fill, size_t common_bytes = SIZE_MAX) {
     if (phase == kResuming) {
       phase = kWhole;
       await_peers();
@@ -70,7 +70,7 @@ struct Lane {
     if (samples) route.sample(channel.peer_probe());
   }
   void barrier() {
-    channel.next_step();
+    channel.next_step(0);
     sync(0);
   }
   void await_peers() {

@@ -29,7 +29,7 @@ void Group::reduce_parts(Span output, Parts inputs, Reducer reduce) {
           lane.stage(slice(rank_, peer_at(hop)), inputs[peer_at(hop)].clip(at, width), policy);
         }
       };
-      if (!lane.step(width, /*reduces=*/true, fill)) return;
+      if (!lane.step(width, /*reduces=*/true, fill, (size_ - 1) * width)) return;
       const Span own = output.clip(at, width);
       for (int hop = 1; hop < size_; ++hop) {
         const int peer = peer_at(hop);

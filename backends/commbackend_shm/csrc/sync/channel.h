@@ -9,9 +9,10 @@
 // steps can have two. Between two rounds a rank has one to itself, so it puts its next data into
 // the very lines that it is reading. On AMD it also claims each line that it reads, by writing to
 // it, since its next call may send less or nothing: a line that its holder has not written takes
-// four times as long to move between the dies. On Intel that only costs time.
+// four times as long to move between the dies. On Intel that only costs time. A step that uses no
+// buffer trades none, so that a barrier leaves each rank with the lines that are in its cache.
 //
-// Why a pair is safe. Number the rounds of a channel 1, 2, ..., across steps and calls. After round
+// Why a pair is safe. Number the rounds that trade 1, 2, ..., across steps and calls. After round
 // k, and until it publishes round k + 1, rank r touches only buffer (r + k) mod 2, so in the same
 // interval the two ranks touch different buffers. The buffer that r gets by round k is the one that
 // its peer had before that round: the peer's last access to it precedes the peer's release store of
@@ -57,12 +58,16 @@ class Channel {
   bool announcing() const { return announcing_; }
 
   // With `common_bytes`, every rank's outbox has that size.
-  void next_step(size_t common_bytes = 0) {
-    traded_ ^= stamp_ & 1;  // whether the last step had an odd number of rounds
+  void next_step(size_t common_bytes = SIZE_MAX) {
+    if (trades_) traded_ ^= stamp_ & 1;  // whether the last step had an odd number of rounds
+    trades_ = common_bytes > kInlineBytes;
     ++step_;
     stamp_ = 2 * step_;
     summarized_bytes_ = !places_.empty() && common_bytes <= kSummarizedBytes ? common_bytes : 0;
   }
+
+  // For a step that has turned out to use no buffer. Every rank must say so.
+  void keep_buffers() { trades_ = false; }
 
   // Where `rank` puts `bytes` for this step.
   byte* outbox(int rank, size_t bytes) const {
@@ -153,7 +158,8 @@ class Channel {
 
   uint32_t step_ = 0, stamp_ = 0;  // they wrap around
   int traded_ = 0;
-  size_t seen_ = 0;  // how many of `watched_` have arrived in this round
+  bool trades_ = false;  // whether this step's rounds do
+  size_t seen_ = 0;      // how many of `watched_` have arrived in this round
   size_t summarized_bytes_ = 0;
   bool summarized_ = false;
   const Call* call_ = nullptr;
