@@ -59,6 +59,39 @@ TEST(streams_of_any_lengths_trade_their_fragments_and_give_them_all_back) {
   }
 }
 
+TEST(aligned_streams_go_as_strings_in_one_direction_or_both) {
+  constexpr size_t kWords = 10 * kFragmentBytes / 4;
+  struct alignas(kLineBytes) Tensor {
+    uint32_t words[kWords];
+  };
+  World world(2, {.string_copies = true});
+  world.run([&](Group& group, int rank, WaitHooks& hooks) {
+    const auto sent = std::make_unique<Tensor>(), got = std::make_unique<Tensor>();
+    // Round 0, the last, is an aligned stream from rank 0.
+    for (int round = 24; round >= 0; --round) {
+      const size_t count = kWords - mix(round, 0) % 20000, from = round % 4 == 3, to = round % 5;
+      const bool both = round % 3 == 1;
+      std::ranges::fill(got->words, 0);
+      std::iota(sent->words + from, std::end(sent->words), mix(round, rank));
+      std::vector<std::shared_ptr<Transfer>> transfers;
+      for (const bool sends : {false, true}) {
+        if (!both && sends != (rank == round % 2)) continue;
+        const Span data = span_of(sends ? sent->words + from : got->words + to, count - 8);
+        transfers.push_back(group.p2p().start({sends, data, kWord, 1 - rank, 0}, hooks));
+      }
+      for (const auto& transfer : transfers) group.p2p().wait(*transfer, hooks);
+      if (transfers[0]->is_send) continue;
+      std::vector<uint32_t> expected(kWords);
+      std::iota(&expected[to], &expected[to + count - 8], mix(round, 1 - rank));
+      CHECK(std::ranges::equal(got->words, expected));
+    }
+  });
+  CHECK(
+      std::ranges::any_of(Segment(world.memory, 2, {}).ring(0, 1).slots, [](const RingSlot& slot) {
+        return slot.message.kind == ControlMessage::kFragmentUnclaimed;
+      }));
+}
+
 TEST(a_pair_trades_eager_blocks_and_keeps_room_for_four_of_the_largest) {
   World world(2);
   NoHooks hooks;

@@ -28,6 +28,7 @@ struct Tuning {
   Route route = Route::kAuto;
   std::vector<int> domains = {};  // by rank, equal for those that share a cache; or none at all
   bool claims = has_dies();       // see "Pairs" in sync/channel.h
+  bool string_copies = has_fast_strings();  // for a stream's fragments
 };
 
 struct Config {

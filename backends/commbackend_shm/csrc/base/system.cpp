@@ -8,6 +8,10 @@
 
 #include <climits>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace shm {
 
 static_assert(sizeof(Word) == sizeof(uint32_t) && Word::is_always_lock_free);
@@ -39,6 +43,17 @@ std::thread start_thread(const char* name, std::span<const int> cpus, std::funct
   for (const int cpu : cpus) CPU_SET(cpu, &set);
   if (!cpus.empty()) pthread_setaffinity_np(thread.native_handle(), sizeof(set), &set);
   return thread;
+}
+
+bool has_fast_strings() {
+#if defined(__x86_64__)
+  constexpr unsigned kZen5 = 0x1a;
+  unsigned signature, ebx, ecx, edx;
+  __cpuid(1, signature, ebx, ecx, edx);
+  return has_dies() && (signature >> 8 & 0xf) + (signature >> 20 & 0xff) >= kZen5;
+#else
+  return false;
+#endif
 }
 
 }  // namespace shm

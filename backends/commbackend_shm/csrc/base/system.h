@@ -35,6 +35,9 @@ inline bool has_dies() {
 #endif
 }
 
+// Whether `copy_string` takes a peer's lines as quickly as claiming them does: AMD, from Zen 5 on.
+bool has_fast_strings();
+
 inline void cpu_relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

@@ -15,6 +15,16 @@ inline void copy_now(byte* out, const byte* in, size_t bytes) {
   if (bytes) std::memcpy(out, in, bytes);  // an empty tensor's pointer is null
 }
 
+// With x86's string instruction, which need not fetch the lines that it overwrites. Whether memcpy
+// uses it is up to the C library. The thread sanitizer would not see it.
+inline void copy_string(byte* out, const byte* in, size_t bytes) {
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+  asm volatile("rep movsb" : "+D"(out), "+S"(in), "+c"(bytes) : : "memory");
+#else
+  copy_now(out, in, bytes);
+#endif
+}
+
 class Copier {
  public:
   explicit Copier(const Kernels& kernels) : kernels_(&kernels) {}

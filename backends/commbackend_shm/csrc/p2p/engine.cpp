@@ -19,6 +19,18 @@ Span next_fragment(const Transfer& transfer) {
   return transfer.data.clip(transfer.moved, std::clamp(eighth, kBlockBytes, kFragmentBytes));
 }
 
+// A message fills a tensor at each end, and in an exchange each rank has two.
+bool outgrows_cache(Span data, const Tuning& tuning) {
+  return 2 * data.size >= tuning.stream_bytes;
+}
+
+// Between dies, a short stream is slower that way, and one that starts within a line can take twice
+// as long.
+bool suits_string_copies(Span data, const Tuning& tuning) {
+  return tuning.string_copies && data.size >= 8 * kFragmentBytes && !outgrows_cache(data, tuning) &&
+         reinterpret_cast<uintptr_t>(data.data) % kLineBytes == 0;
+}
+
 std::string contents(DType dtype, size_t bytes, int tag) {
   return std::string("(") + kDTypes[static_cast<size_t>(dtype)].name + ", " +
          std::to_string(bytes / size_of(dtype)) + " elements, tag " + std::to_string(tag) + ")";
@@ -121,8 +133,10 @@ void P2PEngine::handle(int sender, const RingSlot& slot) {
     if (message.kind == kReturn) return end(*send.mapped());
     return link.sending.push_back(std::move(send.mapped()));
   }
-  if (message.kind == kFragment || message.kind == kFragmentTraded)
+  if (message.kind == kFragment || message.kind == kFragmentTraded ||
+      message.kind == kFragmentUnclaimed) {
     return read_fragment(sender, message);
+  }
 
   const bool fits = message.kind == kInline ? message.bytes <= kRingPayloadBytes
                     : message.kind == kEager || message.kind == kEagerTraded
@@ -194,7 +208,7 @@ void P2PEngine::release_spare() {
 }
 
 void P2PEngine::copy_next(Transfer& receive, byte* source, size_t bytes, Span refill) {
-  const bool large = receive.data.size >= config_.tuning.stream_bytes;
+  const bool large = outgrows_cache(receive.data, config_.tuning);
   const bool claims = config_.tuning.claims && !receive.lent;
   copier_.add({receive.data.data + receive.moved, source, bytes, large, large, claims});
   copier_.add({source, refill.data, refill.size, large});
@@ -231,8 +245,13 @@ void P2PEngine::read_fragment(int sender, const ControlMessage& message) {
 
   const int owner = message.kind == kFragmentTraded ? config_.rank : sender;
   RingSlot* const slot = link.sending.empty() ? nullptr : link.out->next();
-  copy_next(receive, segment_.block(owner, message.block), due,
-            slot ? next_fragment(*link.sending.front()) : Span{});
+  byte* const fragment = segment_.block(owner, message.block);
+  if (message.kind == kFragmentUnclaimed && !slot) {
+    copy_string(receive.data.data + receive.moved, fragment, due);
+    receive.moved += due;
+  } else {
+    copy_next(receive, fragment, due, slot ? next_fragment(*link.sending.front()) : Span{});
+  }
   if (slot) {
     publish_fragment(link, *slot, message.kind == kFragmentTraded ? kFragment : kFragmentTraded,
                      message.block);
@@ -319,7 +338,7 @@ bool P2PEngine::write_eager(const Transfer& send, ControlMessage& message) {
   if (!block) return false;
   message.kind = kEager;
   message.block = *block;
-  copy_in(data, *block);
+  copy_now(own_block(*block), data.data, data.size);
   return true;
 }
 
@@ -327,8 +346,10 @@ bool P2PEngine::write_fragment(int receiver, RingSlot& slot) {
   const std::optional<int> block = pool_.take_fragment(receiver);
   if (!block) return false;
   Link& link = *links_[receiver];
-  copy_in(next_fragment(*link.sending.front()), *block);
-  publish_fragment(link, slot, kFragment, *block);
+  const Span part = next_fragment(*link.sending.front());
+  const bool as_string = suits_string_copies(link.sending.front()->data, config_.tuning);
+  (as_string ? copy_string : copy_now)(own_block(*block), part.data, part.size);
+  publish_fragment(link, slot, as_string ? kFragmentUnclaimed : kFragment, *block);
   return true;
 }
 
@@ -344,12 +365,12 @@ void P2PEngine::publish_fragment(Link& link, RingSlot& slot, ControlMessage::Kin
   }
 }
 
-void P2PEngine::copy_in(Span part, int block) {
+byte* P2PEngine::own_block(int block) {
   if (!pool_reserved_) {
     membership_.reserve({segment_.block(config_.rank, 0), kBlocks * kBlockBytes});
     pool_reserved_ = true;
   }
-  copy_now(segment_.block(config_.rank, block), part.data, part.size);
+  return segment_.block(config_.rank, block);
 }
 
 void P2PEngine::end(Transfer& transfer) {

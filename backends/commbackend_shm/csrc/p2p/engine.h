@@ -127,7 +127,7 @@ class P2PEngine {
   bool write_eager(const Transfer& send, ControlMessage& message);
   bool write_fragment(int receiver, RingSlot& slot);
   void publish_fragment(Link& link, RingSlot& slot, ControlMessage::Kind kind, int block);
-  void copy_in(Span part, int block);
+  byte* own_block(int block);
   void end(Transfer& transfer);
   std::vector<Pointer> pending() const;
   bool fail_all();

@@ -77,6 +77,7 @@ struct ControlMessage {
     kAccept,
     kFragment,
     kFragmentTraded,
+    kFragmentUnclaimed,  // written with `copy_string`, so its reader need not claim its lines
     kLoan,
     kReturn
   } kind;
