@@ -51,7 +51,7 @@ class ShmBackend(Backend):
                 f"shm serves up to {_core.MAX_RANKS} ranks, not {self.size}"
             )
         placement = own_placement(_core.cpu_quota())
-        settings, crowded = _tuning.agree(self, placement, simd_levels(), _core.MAX_LANES)
+        settings, crowded, cores = _tuning.agree(self, placement, simd_levels(), _core.MAX_LANES)
         tuning = _core.Tuning(route=_core.Route[settings.pop("route")], **settings)
 
         memory, heap = share_memory(
@@ -71,6 +71,7 @@ class ShmBackend(Backend):
             crowded,
             tuning,
             placement["all_cpus"],
+            cores,
             heap,
         )
         self._path = _core.NativePath(self._native)

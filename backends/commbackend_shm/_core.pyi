@@ -70,6 +70,9 @@ class Pending:
         """The global rank of a finished receive's sender."""
     @property
     def group_source(self) -> int | None: ...
+    @property
+    def ended(self) -> bool:
+        """As `done`, but it does nothing to move the call on."""
     def result(self) -> list[Tensor]:
         """The outputs, or the inputs if there are none."""
     def wait(self, seconds: float | None = None, /) -> bool:
@@ -88,6 +91,7 @@ class Group:
         crowded: bool,
         tuning: Tuning,
         cpus: Sequence[int],
+        cores: float,
         heap: Heap | None,
         /,
     ) -> None: ...

@@ -1,7 +1,7 @@
 """Settles a group's options: what users set, and the rest from the caches and the cores."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from commbackend import Backend, ConfigError
 from commbackend.plugin import one_of, parse_count, parse_size
@@ -32,8 +32,8 @@ OPTION_PARSERS: Mapping[str, Any] = {
 
 def agree(
     group: Backend, placement: Placement, simd_levels: Sequence[str], max_threads: int
-) -> tuple[dict[str, Any], bool]:
-    """The core's tuning, the same on every rank, and whether the ranks outnumber their cores."""
+) -> tuple[dict[str, Any], bool, float]:
+    """The tuning of all ranks, whether they outnumber their cores, and this rank's cores."""
     given, placements = zip(*group.share([dict(group.options), placement]), strict=True)
     options = _common_options(group, given)
     wishes = [each.get("threads") for each in given]
@@ -51,15 +51,14 @@ def agree(
             raise ConfigError(f"shm option {name!r} must be from {least} bytes to 256 TiB")
     if tuning["simd"] not in simd_levels:
         raise ConfigError(f"this CPU lacks {tuning['simd']}; it has {', '.join(simd_levels)}")
-    return tuning, crowded
+    return tuning, crowded, _cores(placements, "all_cpus")[group.rank]
 
 
 def settle(
     options: Mapping[str, Any], thread_wishes: Sequence[int | None], placements: Sequence[Placement]
 ) -> tuple[dict[str, Any], bool]:
-    size, quotas = len(placements), [each["quota"] for each in placements]
-    crowded = min(core_shares([each["cpus"] for each in placements], quotas)) < 0.99
-    shares = core_shares([each["all_cpus"] for each in placements], quotas)
+    size, shares = len(placements), _cores(placements, "all_cpus")
+    crowded = min(_cores(placements, "cpus")) < 0.99
     # The slowest rank sets the pace, so the others gain nothing from having more threads than it.
     threads = min(
         wish or min(max(int(share) // each["threads_per_core"] // 2, 1), _MOST_DEFAULT_THREADS)
@@ -104,6 +103,10 @@ def settle(
         "domains": [] if options.get("domains") == 1 else numbers,
     }
     return tuning, crowded
+
+
+def _cores(placements: Sequence[Placement], cpus: Literal["cpus", "all_cpus"]) -> list[float]:
+    return core_shares([each[cpus] for each in placements], [each["quota"] for each in placements])
 
 
 def _common_options(group: Backend, given: Sequence[dict[str, Any]]) -> dict[str, Any]:

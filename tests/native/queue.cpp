@@ -58,7 +58,7 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
         if (way == 0) {
           queue.run(hooks, [&](Group& group) { group.execute_block(job->calls(), hooks); });
         } else {
-          queue.submit(job);
+          queue.submit(job, /*cores_busy=*/own() % 4 == 0);
         }
         if (way == 1)
           std::jthread([&] {

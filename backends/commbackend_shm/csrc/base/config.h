@@ -39,6 +39,7 @@ struct Config {
   bool crowded = false;  // the ranks outnumber their cores
   Tuning tuning;
   std::vector<int> cpus = {};  // where its threads may run; with none, wherever their starter may
+  double cores = 1;            // this rank's share of them
 
   int size() const { return static_cast<int>(global_ranks.size()); }
 };

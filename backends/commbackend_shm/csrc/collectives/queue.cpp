@@ -13,10 +13,12 @@ constexpr size_t kLargeBytes = 128 << 10;
 // A wait that comes this soon leaves nothing to overlap with.
 constexpr auto kPrompt = 100us;
 constexpr int kPromptWaitsToTrust = 3;
+// A look takes a busy core for tens of microseconds. A peer that waits is held up by two of these.
+constexpr std::chrono::microseconds kBusyTick = 20ms;
 
 }  // namespace
 
-void CallQueue::submit(const std::shared_ptr<Job>& job) {
+void CallQueue::submit(const std::shared_ptr<Job>& job, bool cores_busy) {
   size_t bytes = 0;
   for (const Call& call : job->calls()) bytes += call.bytes();
 
@@ -34,8 +36,11 @@ void CallQueue::submit(const std::shared_ptr<Job>& job) {
   jobs_.push_back(job);
   length_.store(jobs_.size(), std::memory_order_relaxed);
 
-  bool wakes = !std::exchange(ticking_, true);
-  if (bytes >= kLargeBytes) {
+  const auto tick = cores_busy ? kBusyTick : kProgressTick,
+             before = tick_.load(std::memory_order_relaxed);
+  bool wakes = tick < before;
+  if (wakes || jobs_.size() == 1) tick_.store(tick, std::memory_order_relaxed);
+  if (bytes >= kLargeBytes && !cores_busy) {
     // If the last one was not waited for before this one came, the program overlaps its calls.
     if (large_submitted_.exchange(Clock::now()) != Clock::time_point()) prompt_waits_ = 0;
     if (prompt_waits_ < kPromptWaitsToTrust) {
@@ -60,6 +65,11 @@ bool CallQueue::wait(Job& job, WaitHooks& hooks, Deadline deadline) {
 bool CallQueue::poll(Job& job) {
   NoHooks hooks;
   while (!job.ended() && advance(hooks, /*may_block=*/false)) {
+  }
+  if (!job.ended() &&
+      tick_.load(std::memory_order_relaxed) == kBusyTick) {  // it may do nothing but poll
+    const std::lock_guard lock(mutex_);
+    hand_over(job);
   }
   return job.ended();
 }
@@ -150,6 +160,13 @@ void CallQueue::end_first(bool succeeded) {
   if (sleepers_.load(std::memory_order_relaxed)) ended_.notify_all();
 }
 
+// It needs `mutex_`.
+void CallQueue::hand_over(const Job& job) {
+  if (due_ >= job.number) return;
+  due_ = job.number;
+  woken_.notify_one();
+}
+
 // A call cannot be left half way, so a wait with a deadline runs only those that are ready.
 bool CallQueue::await(Job& job, WaitHooks& hooks, Deadline deadline) {
   for (Deadline sleep_from; !job.ended();) {
@@ -165,10 +182,7 @@ bool CallQueue::await(Job& job, WaitHooks& hooks, Deadline deadline) {
     }
     std::unique_lock lock(mutex_);
     if (job.ended()) break;
-    if (due_ < job.number) {
-      due_ = job.number;
-      woken_.notify_one();
-    }
+    hand_over(job);
     ++sleepers_;
     ended_.wait_until(lock, std::min(deadline.value_or(now + kTick), now + kTick));
     --sleepers_;
@@ -197,10 +211,10 @@ void CallQueue::serve() {
     }
     idle = jobs_.empty() && seen == submitted_ ? idle + 1 : 0;
     seen = submitted_;
-    ticking_ = idle < kIdleTicks;
-    if (!ticking_) {
+    if (idle >= kIdleTicks) tick_.store(kAsleep, std::memory_order_relaxed);
+    if (const auto tick = tick_.load(std::memory_order_relaxed); tick == kAsleep) {
       woken_.wait(lock);
-    } else if (woken_.wait_for(lock, kProgressTick) == std::cv_status::timeout) {
+    } else if (woken_.wait_for(lock, tick) == std::cv_status::timeout) {
       due_ = std::max(due_, seen);
     }
   }

@@ -2,7 +2,8 @@
 //
 // An async call is not handed to another thread. If it is small and first in line, its caller
 // publishes it on the spot, and whoever waits for it finishes it. A progress thread takes over the
-// calls that nobody has come for within a tick or two, and large ones at once.
+// calls that nobody has come for within a tick or two, and large ones at once. Where it
+// could only take a core from the caller's own work, it leaves them for much longer.
 #pragma once
 
 #include <condition_variable>
@@ -37,8 +38,9 @@ class CallQueue {
     action(group_);
   }
 
-  // It does not block. The memory must stay valid until the job has ended.
-  void submit(const std::shared_ptr<Job>& job);
+  // It does not block. The memory must stay valid until the job has ended. `cores_busy` says that
+  // the caller will keep all of its cores busy, and then wait.
+  void submit(const std::shared_ptr<Job>& job, bool cores_busy = false);
   // False if the deadline passed, and the job goes on.
   bool wait(Job& job, WaitHooks& hooks, Deadline deadline = {});
   // Whether it has ended, well or badly. It does not block.
@@ -53,6 +55,8 @@ class CallQueue {
   void close();
 
  private:
+  static constexpr auto kAsleep = std::chrono::microseconds::max();
+
   struct Release {
     CallQueue& queue;
     ~Release() { queue.release(); }
@@ -74,6 +78,7 @@ class CallQueue {
 
   bool advance(WaitHooks& hooks, bool may_block);
   void end_first(bool succeeded);
+  void hand_over(const Job& job);
   bool await(Job& job, WaitHooks& hooks, Deadline deadline);
   void serve();
 
@@ -87,7 +92,8 @@ class CallQueue {
   std::deque<std::shared_ptr<Job>> jobs_;
   uint64_t submitted_ = 0;
   uint64_t due_ = 0;  // the progress thread runs the jobs up to this number
-  bool ticking_ = true, stopping_ = false;
+  std::atomic<std::chrono::microseconds> tick_ = kAsleep;  // how often it looks for more
+  bool stopping_ = false;
   std::thread thread_;  // started on first use
 
   // Waking the thread only slows a program that waits for each call as soon as it has made it.

@@ -124,14 +124,14 @@ void bind_group(nb::module_& module) {
           "__init__",
           [](PyGroup* self, const PyMapping& mapping, int rank, std::vector<int> ranks,
              std::string name, double timeout, bool crowded, Tuning tuning, std::vector<int> cpus,
-             std::optional<PyHeap> heap) {
-            new (self) PyGroup(
-                mapping.memory,
-                {rank, ranks, name, std::chrono::duration<double>(timeout), crowded, tuning, cpus},
-                heap ? heap->heap : nullptr);
+             double cores, std::optional<PyHeap> heap) {
+            new (self) PyGroup(mapping.memory,
+                               {rank, ranks, name, std::chrono::duration<double>(timeout), crowded,
+                                tuning, cpus, cores},
+                               heap ? heap->heap : nullptr);
           },
           "memory"_a, "rank"_a, "ranks"_a, "name"_a, "timeout"_a, "crowded"_a, "tuning"_a, "cpus"_a,
-          "heap"_a.none())
+          "cores"_a, "heap"_a.none())
       .def("run", run)
       .def("start", start)
       .def("skip", skip)

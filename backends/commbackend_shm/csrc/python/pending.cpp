@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "python/libtorch.h"
+
 namespace shm {
 namespace {
 
@@ -23,6 +25,14 @@ std::atomic<bool> some_orphan_ended = false;
 void on_orphan_end() {
   if (some_orphan_ended.exchange(true) || !Py_IsInitialized()) return;
   Py_AddPendingCall([](void*) { return release_ended_operands(), 0; }, nullptr);
+}
+
+int (*current_graph_task)(), (*torch_threads)();
+
+// A backward pass computes without a pause, and waits for its calls by the time it ends.
+bool keeps_cores_busy(const Config& config) {
+  return current_graph_task && torch_threads && current_graph_task() != -1 &&
+         config.cores < torch_threads() + 1;
 }
 
 PyObject* wait(PyObject* self, Arguments arguments, Py_ssize_t count) {
@@ -63,8 +73,9 @@ Pending::~Pending() {
 
 Pending Pending::submit(nb::handle group, const char* name, Operands operands,
                         std::shared_ptr<Job> job) {
-  nb::inst_ptr<PyGroup>(group)->with_core(
-      [&](Communicator& core, WaitHooks&) { core.queue.submit(job); });
+  nb::inst_ptr<PyGroup>(group)->with_core([&](Communicator& core, WaitHooks&) {
+    core.queue.submit(job, keeps_cores_busy(core.group.config()));
+  });
   Pending pending(group, name, std::move(operands), std::move(job));
   pending.pin();
   return pending;
@@ -138,7 +149,10 @@ std::optional<int> Pending::sender() const {
 }
 
 void bind_pending(nb::module_& module) {
-  Pins::look_up(nb::module_::import_("torch"));
+  const nb::object torch = nb::module_::import_("torch");
+  Pins::look_up(torch);
+  load_symbol(torch, current_graph_task, "_ZN5torch8autograd25get_current_graph_task_idEv");
+  load_symbol(torch, torch_threads, "_ZN2at15get_num_threadsEv");
   nb::class_<Pins>(module, "Pin").def("__init__", [](Pins* self, nb::handle tensor) {
     Pins pins;
     pins.add(tensor);
@@ -148,6 +162,7 @@ void bind_pending(nb::module_& module) {
   const PyType_Slot slots[] = {{Py_tp_methods, methods}, {}};
   nb::class_<Pending>(module, "Pending", nb::type_slots(slots))
       .def_prop_ro("name", &Pending::name)
+      .def_prop_ro("ended", &Pending::has_ended)
       .def_prop_ro("group_source", &Pending::sender)
       .def_prop_ro("source",
                    [](const Pending& self) {
