@@ -58,6 +58,8 @@ storage_at = find("torch._C:_construct_storage_from_data_pointer")
 # The backward pass.
 current_autograd_node = find("torch._C:_current_autograd_node")
 current_graph_task = find("torch._C:_current_graph_task_id")
+run_backward_code = find("torch.autograd.graph:_engine_run_backward.__code__")
+AccumulateGrad = find("torch._C:_functions.AccumulateGrad")
 typed_future = find("torch._C:fork")
 autograd_engine = find("torch.autograd:Variable._execution_engine")
 

@@ -1,20 +1,23 @@
 """A process group's methods in the backend's own code, where it has a native path."""
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
+from torch.futures import Future
 
 from .._base.errors import CommError
 from .._base.torch_internals import uncompiled
 from .._ops.primitives import Primitives
 from .._runtime.native import Pending
 from .._runtime.work import Handle
+from . import buckets
 from .bridge import METHODS, Bridge
-from .work import DONE, BridgeWork
+from .work import DONE, BridgeWork, for_cpp
 
 
 class _NativeBridgeWork(BridgeWork):
@@ -39,6 +42,12 @@ class _NativeBridgeWork(BridgeWork):
         except CommError:
             pass  # it comes again below, and fails the group
         return self._work.wait(timeout)
+
+    @uncompiled
+    def get_future(self) -> "Future[Any]":
+        if buckets.is_ddps_own(sys._getframe().f_back) and not self._needs_typed_future():
+            return for_cpp(buckets.future_of(self._pending, self.wait))
+        return super().get_future()
 
 
 def add_native_methods(group: dist.ProcessGroup, bridge: Bridge) -> list[str]:

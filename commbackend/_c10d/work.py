@@ -12,8 +12,14 @@ from .._base import torch_internals as internals
 from .._base.torch_internals import uncompiled
 from .._ops.primitives import Primitives
 from .._runtime.work import Handle, HostWork, finished
+from .buckets import finish_with_pass
 
 _construct = dist.Work.__init__
+
+
+def for_cpp(future: "Future[Any]") -> "Future[Any]":
+    """C++ crashes on an exception that Python has set, but understands one from a callback."""
+    return future.then(Future.value)
 
 
 class BridgeWork(dist.Work):
@@ -57,11 +63,8 @@ class BridgeWork(dist.Work):
     def get_future(self) -> "Future[Any]":
         work = self._work
         if internals.current_autograd_node() is not None:
-            # DDP waits for this future as the backward pass ends, in C++, where an error loses its
-            # class. Waiting just ahead of it raises ours, and lends the call this thread.
-            internals.autograd_engine.queue_callback(self.synchronize)
-            if [(each.dtype, each.is_cpu) for each in work.result] == [(torch.float16, True)]:
-                # DDP's built-in FP16 hook needs a typed future, which Python can only make done.
+            finish_with_pass(self.synchronize)
+            if self._needs_typed_future():
                 return internals.typed_future(self.result)  # type: ignore[no-any-return]
             # A hook's callback runs at once if its bucket is done, and else on another thread. Its
             # calls must precede the next bucket's either way, or the ranks' orders would differ.
@@ -71,9 +74,11 @@ class BridgeWork(dist.Work):
         if isinstance(work, HostWork) and work.is_completed():
             # C++ reads such a future at once, while the call's own thread may still be settling it.
             work = finished(work.name, work.result, self.exception())
-        # C++ takes an exception that Python has set for a value, and crashes on it. It does
-        # understand one that a callback raises.
-        return work.get_future().then(Future.value)
+        return for_cpp(work.get_future())
+
+    def _needs_typed_future(self) -> bool:
+        """DDP's built-in FP16 hook does, and Python can only make one that is done."""
+        return [(each.dtype, each.is_cpu) for each in self.outputs] == [(torch.float16, True)]
 
     def source_rank(self) -> int:
         assert self._group

@@ -22,6 +22,7 @@ class Pending(Protocol):
 
     name: str
     source: int | None
+    ended: bool
 
     def result(self) -> list[Tensor]: ...
     def wait(self, seconds: float | None, /) -> bool: ...

@@ -1,0 +1,92 @@
+"""The futures of DDP's own all-reduces, which the backward pass settles itself as it ends.
+
+Any other future takes a thread that waits for its call, since its callbacks may be what the program
+is waiting for. That costs more than reducing a bucket of a few megabytes does, and DDP looks at its
+futures only once the pass is over.
+"""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch.futures import Future
+
+from .._base import torch_internals as internals
+from .._base.errors import CommError
+from .._runtime.native import Pending
+
+_WATCH_SECONDS = 0.25
+
+
+def is_ddps_own(caller: FrameType | None) -> bool:
+    """Whether C++ is asking, straight from a gradient's accumulation. A hook in Python is not."""
+    return (
+        caller is not None
+        and type(internals.current_autograd_node()) is internals.AccumulateGrad
+        and caller.f_code is internals.run_backward_code
+    )
+
+
+def finish_with_pass(wait: Callable[[], object]) -> None:
+    """Waits just ahead of DDP's C++, where an error would lose its class."""
+
+    def finish() -> None:
+        wait()
+        # Not this call's alone: DDP can end in a checkpoint's pass, and need the outer one's too.
+        _futures_of_process(os.getpid()).settle_ended()
+
+    internals.autograd_engine.queue_callback(finish)
+
+
+def future_of(pending: Pending, wait: Callable[[], object]) -> "Future[Any]":
+    finish_with_pass(wait)
+    if pending.ended:  # C++ that has waited for the call reads its future at once
+        return _settle(Future(), pending)
+    return _futures_of_process(os.getpid()).add(pending)
+
+
+def _settle(future: "Future[Any]", ended: Pending) -> "Future[Any]":
+    try:
+        ended.wait(None)
+    except CommError as error:
+        future.set_exception(error)
+    else:
+        future.set_result(ended.result())
+    return future
+
+
+class _Futures:
+    """A thread settles those that are left: by a pass that failed, or to C++ that blocks on one."""
+
+    def __init__(self) -> None:
+        self._unsettled: dict[Pending, Future[Any]] = {}
+        self._watching = threading.Lock()
+
+    def add(self, pending: Pending) -> "Future[Any]":
+        future = self._unsettled.setdefault(pending, Future())
+        if self._watching.acquire(blocking=False):
+            threading.Thread(target=self._watch, name="commbackend-buckets", daemon=True).start()
+        return future
+
+    def settle_ended(self) -> None:
+        for pending in [*self._unsettled]:
+            if pending.ended and (future := self._unsettled.pop(pending, None)):
+                _settle(future, pending)
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_WATCH_SECONDS)
+            self.settle_ended()
+            self._watching.release()
+            if not (self._unsettled and self._watching.acquire(blocking=False)):
+                return
+
+
+@functools.cache
+def _futures_of_process(pid: int) -> _Futures:
+    """A forked child has neither its parent's calls nor its thread."""
+    return _Futures()
