@@ -70,15 +70,14 @@ class Pending:
         """The global rank of a finished receive's sender."""
     @property
     def group_source(self) -> int | None: ...
-    @property
-    def ended(self) -> bool:
-        """As `done`, but it does nothing to move the call on."""
     def result(self) -> list[Tensor]:
         """The outputs, or the inputs if there are none."""
     def wait(self, seconds: float | None = None, /) -> bool:
         """False if the seconds ran out, and the call goes on. Raises the group's failure."""
     def done(self) -> bool:
         """Whether it has ended, well or badly. It does not block."""
+    def hurry(self) -> None:
+        """Has the core's thread run it now, for a caller that may never wait."""
 
 class Group:
     def __init__(

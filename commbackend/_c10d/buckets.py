@@ -44,7 +44,7 @@ def finish_with_pass(wait: Callable[[], object]) -> None:
 
 def future_of(pending: Pending, wait: Callable[[], object]) -> "Future[Any]":
     finish_with_pass(wait)
-    if pending.ended:  # C++ that has waited for the call reads its future at once
+    if pending.done():  # C++ that has waited for the call reads its future at once
         return _settle(Future(), pending)
     return _futures_of_process(os.getpid()).add(pending)
 
@@ -74,7 +74,7 @@ class _Futures:
 
     def settle_ended(self) -> None:
         for pending in [*self._unsettled]:
-            if pending.ended and (future := self._unsettled.pop(pending, None)):
+            if pending.done() and (future := self._unsettled.pop(pending, None)):
                 _settle(future, pending)
 
     def _watch(self) -> None:

@@ -22,11 +22,11 @@ class Pending(Protocol):
 
     name: str
     source: int | None
-    ended: bool
 
     def result(self) -> list[Tensor]: ...
     def wait(self, seconds: float | None, /) -> bool: ...
     def done(self) -> bool: ...
+    def hurry(self) -> None: ...
 
 
 class NativePath(Protocol):
@@ -93,7 +93,9 @@ class NativeWork(Handle):
         return self._pending.result()
 
     def is_completed(self) -> bool:
-        return self._pending.done()
+        if not (done := self._pending.done()):
+            self._pending.hurry()
+        return done
 
     def source_rank(self) -> int | None:
         return self._pending.source

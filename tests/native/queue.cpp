@@ -58,7 +58,7 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
         if (way == 0) {
           queue.run(hooks, [&](Group& group) { group.execute_block(job->calls(), hooks); });
         } else {
-          queue.submit(job, /*cores_busy=*/own() % 4 == 0);
+          queue.submit(job, Cores(own() % 3));
         }
         if (way == 1)
           std::jthread([&] {
@@ -66,6 +66,7 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
             queue.wait(*job, other);
           });
         if (way == 2) queue.settle(job->call.outputs[0], /*writes=*/false, hooks);
+        if (way == 3) queue.hurry(*job);
         while (way == 3 && !queue.poll(*job)) std::this_thread::yield();
         while (way == 4 && !queue.wait(*job, hooks, deadline_in(1e-4))) continue;
         while (way == 5 && !job->ended()) std::this_thread::yield();

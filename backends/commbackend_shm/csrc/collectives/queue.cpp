@@ -8,17 +8,19 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// From here on, a call takes longer than waking a thread does.
-constexpr size_t kLargeBytes = 128 << 10;
+struct Pace {
+  std::chrono::microseconds tick;
+  size_t large_bytes;  // from here on, a call is worth waking the thread for
+};
+// By `Cores`. Any thread can wait a time slice, or about 2 ms, for a core that is taken.
+constexpr Pace kPaces[] = {{kProgressTick, 128 << 10}, {2ms, 4 << 20}, {20ms, SIZE_MAX}};
 // A wait that comes this soon leaves nothing to overlap with.
 constexpr auto kPrompt = 100us;
 constexpr int kPromptWaitsToTrust = 3;
-// A look takes a busy core for tens of microseconds. A peer that waits is held up by two of these.
-constexpr std::chrono::microseconds kBusyTick = 20ms;
 
 }  // namespace
 
-void CallQueue::submit(const std::shared_ptr<Job>& job, bool cores_busy) {
+void CallQueue::submit(const std::shared_ptr<Job>& job, Cores cores) {
   size_t bytes = 0;
   for (const Call& call : job->calls()) bytes += call.bytes();
 
@@ -29,18 +31,19 @@ void CallQueue::submit(const std::shared_ptr<Job>& job, bool cores_busy) {
   }
   if (jobs_.empty() && job->block.empty() && try_acquire()) {
     const Release release{*this};
-    group_.post(job->call);
+    // An all-to-all may take more rounds, and a domain's leader has yet to summarize.
+    job->published = group_.post(job->call) && job->call.collective != Collective::kAllToAll &&
+                     group_.config().tuning.domains.empty();
     length_.store(1, std::memory_order_relaxed);  // before anyone else can have the group
   }
   job->number = ++submitted_;
   jobs_.push_back(job);
   length_.store(jobs_.size(), std::memory_order_relaxed);
 
-  const auto tick = cores_busy ? kBusyTick : kProgressTick,
-             before = tick_.load(std::memory_order_relaxed);
-  bool wakes = tick < before;
-  if (wakes || jobs_.size() == 1) tick_.store(tick, std::memory_order_relaxed);
-  if (bytes >= kLargeBytes && !cores_busy) {
+  const Pace pace = kPaces[static_cast<int>(job->published ? Cores::kTakenUntilWait : cores)];
+  bool wakes = pace.tick < tick_;
+  if (wakes || jobs_.size() == 1) tick_ = pace.tick;
+  if (bytes >= pace.large_bytes) {
     // If the last one was not waited for before this one came, the program overlaps its calls.
     if (large_submitted_.exchange(Clock::now()) != Clock::time_point()) prompt_waits_ = 0;
     if (prompt_waits_ < kPromptWaitsToTrust) {
@@ -66,12 +69,12 @@ bool CallQueue::poll(Job& job) {
   NoHooks hooks;
   while (!job.ended() && advance(hooks, /*may_block=*/false)) {
   }
-  if (!job.ended() &&
-      tick_.load(std::memory_order_relaxed) == kBusyTick) {  // it may do nothing but poll
-    const std::lock_guard lock(mutex_);
-    hand_over(job);
-  }
   return job.ended();
+}
+
+void CallQueue::hurry(const Job& job) {
+  const std::lock_guard lock(mutex_);
+  if (!job.published) hand_over(job);
 }
 
 void CallQueue::drain(WaitHooks& hooks) {
@@ -211,8 +214,8 @@ void CallQueue::serve() {
     }
     idle = jobs_.empty() && seen == submitted_ ? idle + 1 : 0;
     seen = submitted_;
-    if (idle >= kIdleTicks) tick_.store(kAsleep, std::memory_order_relaxed);
-    if (const auto tick = tick_.load(std::memory_order_relaxed); tick == kAsleep) {
+    if (idle >= kIdleTicks) tick_ = kAsleep;
+    if (const auto tick = tick_; tick == kAsleep) {
       woken_.wait(lock);
     } else if (woken_.wait_for(lock, tick) == std::cv_status::timeout) {
       due_ = std::max(due_, seen);

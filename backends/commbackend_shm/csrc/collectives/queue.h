@@ -2,8 +2,8 @@
 //
 // An async call is not handed to another thread. If it is small and first in line, its caller
 // publishes it on the spot, and whoever waits for it finishes it. A progress thread takes over the
-// calls that nobody has come for within a tick or two, and large ones at once. Where it
-// could only take a core from the caller's own work, it leaves them for much longer.
+// calls that nobody has come for within a tick or two, and large ones at once. Each time that it
+// runs on a busy core costs tens of microseconds, so the less it can help, the longer its tick.
 #pragma once
 
 #include <condition_variable>
@@ -19,8 +19,16 @@ struct Job : Request {
   Call call;
   std::vector<Call> block;
   uint64_t number = 0;
+  bool published = false;  // the peers need nothing more of it from this rank
 
   std::span<const Call> calls() const { return block.empty() ? std::span(&call, 1) : block; }
+};
+
+// What a caller's own work leaves of its rank's cores for the progress thread.
+enum class Cores {
+  kSpare,
+  kTaken,
+  kTakenUntilWait,  // it computes without a pause, and then waits for its calls
 };
 
 // Any thread may use it. A thread that is interrupted in a call that it runs fails the group.
@@ -38,13 +46,14 @@ class CallQueue {
     action(group_);
   }
 
-  // It does not block. The memory must stay valid until the job has ended. `cores_busy` says that
-  // the caller will keep all of its cores busy, and then wait.
-  void submit(const std::shared_ptr<Job>& job, bool cores_busy = false);
+  // It does not block. The memory must stay valid until the job has ended.
+  void submit(const std::shared_ptr<Job>& job, Cores cores = Cores::kSpare);
   // False if the deadline passed, and the job goes on.
   bool wait(Job& job, WaitHooks& hooks, Deadline deadline = {});
   // Whether it has ended, well or badly. It does not block.
   bool poll(Job& job);
+  // For a caller that may do nothing but poll.
+  void hurry(const Job& job);
 
   bool empty() const { return !length_.load(std::memory_order_acquire); }
   // Both return once the jobs have ended, even if they failed.
@@ -91,8 +100,8 @@ class CallQueue {
   std::condition_variable ended_, woken_;
   std::deque<std::shared_ptr<Job>> jobs_;
   uint64_t submitted_ = 0;
-  uint64_t due_ = 0;  // the progress thread runs the jobs up to this number
-  std::atomic<std::chrono::microseconds> tick_ = kAsleep;  // how often it looks for more
+  uint64_t due_ = 0;                          // the progress thread runs the jobs up to this number
+  std::chrono::microseconds tick_ = kAsleep;  // how often it looks for more
   bool stopping_ = false;
   std::thread thread_;  // started on first use
 

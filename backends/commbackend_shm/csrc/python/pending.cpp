@@ -29,10 +29,10 @@ void on_orphan_end() {
 
 int (*current_graph_task)(), (*torch_threads)();
 
-// A backward pass computes without a pause, and waits for its calls by the time it ends.
-bool keeps_cores_busy(const Config& config) {
-  return current_graph_task && torch_threads && current_graph_task() != -1 &&
-         config.cores < torch_threads() + 1;
+Cores cores_left(const Config& config) {
+  if (!torch_threads || config.cores >= torch_threads() + 1) return Cores::kSpare;
+  const bool in_backward_pass = current_graph_task && current_graph_task() != -1;
+  return in_backward_pass ? Cores::kTakenUntilWait : Cores::kTaken;
 }
 
 PyObject* wait(PyObject* self, Arguments arguments, Py_ssize_t count) {
@@ -74,7 +74,7 @@ Pending::~Pending() {
 Pending Pending::submit(nb::handle group, const char* name, Operands operands,
                         std::shared_ptr<Job> job) {
   nb::inst_ptr<PyGroup>(group)->with_core([&](Communicator& core, WaitHooks&) {
-    core.queue.submit(job, keeps_cores_busy(core.group.config()));
+    core.queue.submit(job, cores_left(core.group.config()));
   });
   Pending pending(group, name, std::move(operands), std::move(job));
   pending.pin();
@@ -142,6 +142,11 @@ bool Pending::done() const {
   return with_request([](auto& mover, auto& request, WaitHooks&) { return mover.poll(request); });
 }
 
+void Pending::hurry() const {
+  if (is_transfer_ || !group().core()) return;
+  group().core()->queue.hurry(static_cast<const Job&>(*request_));
+}
+
 std::optional<int> Pending::sender() const {
   if (!is_transfer_ || !request_->succeeded()) return {};
   const auto& transfer = static_cast<const Transfer&>(*request_);
@@ -162,7 +167,6 @@ void bind_pending(nb::module_& module) {
   const PyType_Slot slots[] = {{Py_tp_methods, methods}, {}};
   nb::class_<Pending>(module, "Pending", nb::type_slots(slots))
       .def_prop_ro("name", &Pending::name)
-      .def_prop_ro("ended", &Pending::has_ended)
       .def_prop_ro("group_source", &Pending::sender)
       .def_prop_ro("source",
                    [](const Pending& self) {
@@ -170,6 +174,7 @@ void bind_pending(nb::module_& module) {
                      return rank ? self.group().config().global_ranks[*rank] : rank;
                    })
       .def("result", &Pending::result)
+      .def("hurry", &Pending::hurry)
       .def("done", &Pending::done);
 }
 

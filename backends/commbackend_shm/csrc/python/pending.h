@@ -27,7 +27,7 @@ class Pending {
   nb::list result() const;
   bool wait(std::optional<double> seconds) const;
   bool done() const;
-  bool has_ended() const { return request_->ended(); }
+  void hurry() const;
   bool has_succeeded() const { return request_->succeeded(); }
   // The group rank of a finished receive's sender.
   std::optional<int> sender() const;
