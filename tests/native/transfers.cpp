@@ -200,6 +200,27 @@ TEST(a_message_in_the_heap_is_copied_from_there_while_its_sender_stays) {
   }
 }
 
+TEST(a_dozing_thread_takes_over_whether_the_peer_waits_polls_or_does_neither) {
+  World(2).run([](Group& group, int rank, WaitHooks& hooks) {
+    P2PEngine& engine = group.p2p();
+    engine.set_cores(Cores::kTaken);
+    std::vector<uint32_t> out(kEagerBytes), in(kEagerBytes);
+    for (uint32_t round = 0; round < 9; ++round) {
+      std::ranges::fill(out, 2 * round + rank);
+      for (int streak = 30; streak >= 0; --streak) {
+        const auto receive = engine.start({false, span_of(in), kWord, 1 - rank, 0}, hooks);
+        const auto send = engine.start({true, span_of(out), kWord, 1 - rank, 0}, hooks);
+        const int way = streak ? 0 : rank ? round % 3 : 2;
+        for (const auto& each : {receive, send}) {
+          if (way == 0) engine.wait(*each, hooks);
+          while (way == 1 ? !engine.poll(*each) : !each->ended()) std::this_thread::yield();
+        }
+      }
+      CHECK(in == std::vector<uint32_t>(kEagerBytes, 2 * round + 1 - rank));
+    }
+  });
+}
+
 TEST(threads_share_an_engine) {
   World(2).run([](Group& group, int rank, WaitHooks&) {
     const auto ping_pong = [&](int tag) {

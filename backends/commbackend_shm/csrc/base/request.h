@@ -36,6 +36,13 @@ class Request {
   std::atomic<void (*)()> on_end_ = nullptr;
 };
 
+// What a caller's own work leaves of its rank's cores for the progress thread.
+enum class Cores {
+  kSpare,
+  kTaken,
+  kTakenUntilWait,  // it computes without a pause, and then waits for its calls
+};
+
 // A progress thread looks for unattended requests this often, so that starting one needs no system
 // call. A look costs a busy core about what a wake-up does, so after a few without news it sleeps.
 inline constexpr std::chrono::microseconds kProgressTick{500};

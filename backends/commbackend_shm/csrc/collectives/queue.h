@@ -24,13 +24,6 @@ struct Job : Request {
   std::span<const Call> calls() const { return block.empty() ? std::span(&call, 1) : block; }
 };
 
-// What a caller's own work leaves of its rank's cores for the progress thread.
-enum class Cores {
-  kSpare,
-  kTaken,
-  kTakenUntilWait,  // it computes without a pause, and then waits for its calls
-};
-
 // Any thread may use it. A thread that is interrupted in a call that it runs fails the group.
 class CallQueue {
  public:

@@ -61,6 +61,9 @@ class P2PEngine {
 
   // The memory must stay valid until the transfer has ended. `attended` promises a `wait` at once.
   std::shared_ptr<Transfer> start(const Message& message, WaitHooks& hooks, bool attended = false);
+  void set_cores(Cores cores) {
+    has_spare_core_.store(cores == Cores::kSpare, std::memory_order_relaxed);
+  }
   // False if the deadline passed, and the transfer goes on.
   bool wait(Transfer& transfer, WaitHooks& hooks, Deadline deadline = {});
   // Whether it has ended, well or badly. It does not block.
@@ -108,6 +111,7 @@ class P2PEngine {
   std::vector<int> awaited_peers(const Transfer& transfer) const;
   void notify(int rank);
   void wake(int rank);
+  void rouse_peer(const Transfer& transfer);
 
   // The protocol: engine.cpp. These need `mutex_`, and `progress` says whether anything moved.
   bool progress();
@@ -156,6 +160,7 @@ class P2PEngine {
 
   std::atomic<int> waiters_ = 0;
   std::atomic<bool> attended_ = false;  // whether anyone has waited since the thread last looked
+  std::atomic<bool> has_spare_core_ = true;
   std::atomic<bool> stopping_ = false;
   std::once_flag closed_;
   std::thread thread_;

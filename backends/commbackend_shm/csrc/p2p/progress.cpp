@@ -3,6 +3,10 @@
 // A rank that is awake polls its rings, so a peer makes a system call only for one that has counted
 // itself in `p2p_sleepers`. The sleeper counts itself and then reads the rings; the peer writes its
 // ring and then reads the count; with a fence on each side, one of the two sees the other.
+//
+// A look at a program that keeps waiting finds nothing to do, and on the program's own core it
+// stalls both ends of a stream. So there the thread dozes. Should the program then leave a transfer
+// alone, the peer that waits for it wakes the thread. Nothing but speed depends on that.
 #include <algorithm>
 #include <future>
 #include <utility>
@@ -10,6 +14,11 @@
 #include "p2p/engine.h"
 
 namespace shm {
+namespace {
+
+constexpr std::chrono::microseconds kDoze = 8 * kProgressTick;
+
+}  // namespace
 
 P2PEngine::P2PEngine(const Segment& segment, Membership& membership, const Config& config,
                      const Kernels& kernels, std::shared_ptr<Heap> heap)
@@ -56,7 +65,10 @@ void P2PEngine::serve() {
     const bool attended = attended_.exchange(false, std::memory_order_relaxed);
     if (idle < kIdleTicks && (waiters_.load(std::memory_order_relaxed) || (attended && !woken))) {
       idle = attended ? 0 : idle + 1;
-      futex_wait(own_.doorbell, seen, kProgressTick);
+      const bool dozes = attended && !woken && !has_spare_core_.load(std::memory_order_relaxed);
+      own_.p2p_dozes.store(dozes, std::memory_order_relaxed);
+      futex_wait(own_.doorbell, seen, dozes ? kDoze : kProgressTick);
+      own_.p2p_dozes.store(false, std::memory_order_relaxed);
       continue;
     }
     std::unique_lock lock(mutex_);
@@ -108,6 +120,13 @@ void P2PEngine::wake(int rank) {
   futex_wake_all(doorbell);
 }
 
+// It needs `mutex_`.
+void P2PEngine::rouse_peer(const Transfer& transfer) {
+  if (transfer.peer == kAnySource || transfer.peer == config_.rank) return;
+  Word& dozes = segment_.control(transfer.peer).p2p_dozes;
+  if (dozes.load(std::memory_order_relaxed) && dozes.exchange(false)) wake(transfer.peer);
+}
+
 bool P2PEngine::wait(Transfer& transfer, WaitHooks& hooks, Deadline deadline) {
   if (!transfer.ended()) {
     struct Attending {
@@ -131,9 +150,13 @@ bool P2PEngine::wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadl
   auto now = since;
   size_t moved = 0;
   Waits::Listing listing(membership_.waits());
+  unsigned polls = 0;
   const auto has_news = [&] {
-    const bool news = try_progress() || transfer.ended();
-    return news || (deadline && Clock::now() >= *deadline);
+    if (try_progress() || transfer.ended()) return true;
+    if (++polls % 64 == 0 && Clock::now() - now > kProgressTick) {
+      if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) rouse_peer(transfer);
+    }
+    return deadline && Clock::now() >= *deadline;
   };
   for (bool awake = true; !transfer.ended(); now = Clock::now()) {
     if (deadline && now >= *deadline) return false;
@@ -173,7 +196,10 @@ bool P2PEngine::wait_slowly(Transfer& transfer, WaitHooks& hooks, Deadline deadl
 
 bool P2PEngine::poll(Transfer& transfer) {
   if (transfer.ended()) return true;
-  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) check_peers(transfer);
+  if (const std::unique_lock lock(mutex_, std::try_to_lock); lock) {
+    check_peers(transfer);
+    if (!transfer.ended()) rouse_peer(transfer);
+  }
   return transfer.ended();
 }
 

@@ -85,6 +85,7 @@ Pending Pending::start(nb::handle group, const Message& message, nb::handle tens
   Pending pending(group, message.is_send ? "isend" : "irecv", {nb::borrow(tensor), {}});
   pending.is_transfer_ = true;
   pending.group().with_core([&](Communicator& core, WaitHooks& hooks) {
+    core.group.p2p().set_cores(cores_left(core.group.config()));
     pending.request_ = core.group.p2p().start(message, hooks);
   });
   pending.pin();

@@ -120,6 +120,7 @@ struct RankControl {
 
   alignas(kApart) Word doorbell;
   Word p2p_sleepers;  // threads that sleep on the doorbell until a peer has news
+  Word p2p_dozes;     // its thread looks only seldom, so a peer that is kept waiting should ring
   Word sender_count;
   std::atomic<bool> is_sender[kMaxRanks];  // whether that rank has opened its ring to this one
   alignas(kApart) std::atomic<uint64_t> released_blocks;
