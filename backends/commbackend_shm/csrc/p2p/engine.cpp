@@ -246,11 +246,13 @@ void P2PEngine::read_fragment(int sender, const ControlMessage& message) {
   const int owner = message.kind == kFragmentTraded ? config_.rank : sender;
   RingSlot* const slot = link.sending.empty() ? nullptr : link.out->next();
   byte* const fragment = segment_.block(owner, message.block);
-  if (message.kind == kFragmentUnclaimed && !slot) {
+  const Span refill = slot ? next_fragment(*link.sending.front()) : Span{};
+  if (slot ? trades_strings(link, {fragment, due}) : message.kind == kFragmentUnclaimed) {
     copy_string(receive.data.data + receive.moved, fragment, due);
+    if (slot) copy_string(fragment, refill.data, refill.size);
     receive.moved += due;
   } else {
-    copy_next(receive, fragment, due, slot ? next_fragment(*link.sending.front()) : Span{});
+    copy_next(receive, fragment, due, refill);
   }
   if (slot) {
     publish_fragment(link, *slot, message.kind == kFragmentTraded ? kFragment : kFragmentTraded,
@@ -262,6 +264,18 @@ void P2PEngine::read_fragment(int sender, const ControlMessage& message) {
     end(receive);
     link.receiving.pop_front();
   }
+}
+
+// Between dies, a trade is faster a line at a time.
+bool P2PEngine::trades_strings(Link& link, Span fragment) {
+  if (!suits_string_copies(link.receiving.front()->data, config_.tuning) ||
+      !suits_string_copies(link.sending.front()->data, config_.tuning)) {
+    return false;
+  }
+  // Its first lines may have been prefetched, along with the last of its neighbour.
+  const size_t middle = fragment.size / 2 / kLineBytes * kLineBytes;
+  link.distance.sample(*reinterpret_cast<const Word*>(fragment.data + middle));
+  return !link.distance.is_far();
 }
 
 bool P2PEngine::write_ring(int receiver) {

@@ -27,6 +27,7 @@
 #include "kernels/copier.h"
 #include "p2p/pool.h"
 #include "p2p/ring.h"
+#include "sync/distance.h"
 #include "sync/membership.h"
 
 namespace shm {
@@ -96,6 +97,7 @@ class P2PEngine {
     std::deque<Pointer> sending, receiving;  // in the order of their acceptance
     std::deque<Pointer> borrowing;
     bool asked_for_room = false;
+    Distance distance;
 
     bool streams() const {
       return backlog.size() + sending.size() + receiving.size() + borrowing.size() > 0;
@@ -124,6 +126,7 @@ class P2PEngine {
   void read_eager(Transfer& receive, const ControlMessage& message);
   void release_spare();
   void read_fragment(int sender, const ControlMessage& message);
+  bool trades_strings(Link& link, Span fragment);
   bool copy_loan(int sender);
   void copy_next(Transfer& receive, byte* source, size_t bytes, Span refill = {});
   bool write_ring(int receiver);
