@@ -1,4 +1,4 @@
-"""Times a DDP step on eight 1024-wide linear layers, beside the same step with no communication."""
+"""Times a DDP step on eight linear layers, beside the same step with no communication."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,11 @@ import commbackend as cb
 LAYERS, WIDTH, BATCH = 8, 1024, 32
 
 
-def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
-    layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+def make_step(width: int, group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
+    layers = nn.Sequential(*(nn.Linear(width, width) for _ in range(LAYERS)))
     model = DistributedDataParallel(layers, process_group=group, gradient_as_bucket_view=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    inputs = torch.randn(BATCH, WIDTH)
+    inputs = torch.randn(BATCH, width)
 
     def step() -> None:
         optimizer.zero_grad()
@@ -28,4 +28,4 @@ def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None
 
 
 if __name__ == "__main__":
-    main(__doc__, make_step)
+    main(__doc__, make_step, WIDTH)

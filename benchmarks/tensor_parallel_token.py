@@ -10,16 +10,16 @@ from torch import nn
 LAYERS, WIDTH = 24, 512
 
 
-def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
-    hidden = 4 * WIDTH // group.size()
+def make_step(width: int, group: dist.ProcessGroup, communicates: bool) -> Callable[[], None]:
+    hidden = 4 * width // group.size()
     shards = [
-        nn.Sequential(nn.Linear(WIDTH, hidden), nn.GELU(), nn.Linear(hidden, WIDTH, bias=False))
+        nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width, bias=False))
         for _ in range(LAYERS)
     ]
 
     @torch.inference_mode()
     def step() -> None:
-        token = torch.ones(1, WIDTH)
+        token = torch.ones(1, width)
         for shard in shards:
             partial = shard(token)
             if communicates:
@@ -30,4 +30,4 @@ def make_step(group: dist.ProcessGroup, communicates: bool) -> Callable[[], None
 
 
 if __name__ == "__main__":
-    main(__doc__, make_step)
+    main(__doc__, make_step, WIDTH)
