@@ -92,6 +92,30 @@ def a_switch_spares_objects_and_skips_the_rest_natively():
 
 
 @scenario
+def an_async_call_that_is_off_ends_at_once_unless_a_live_one_is_ahead():
+    rank, works = dist.get_rank(), []
+    own, gathered = torch.full((2,), rank + 1.0), torch.zeros(4)
+
+    def gather():
+        works.append(dist.all_gather_into_tensor(gathered, own, async_op=True))
+
+    with warnings.catch_warnings(record=True), cb.comm_off("all_gather"):
+        dist.all_gather_into_tensor(gathered.clone(), own)
+        assert not our_functions_in(gather)
+        assert works[0].is_completed()
+        assert works[0].get_future().wait()[0].tolist() == [rank + 1] * 4
+
+        if rank:  # it comes to the live call only once its peer is past the skipped one
+            dist.recv(torch.ones(1), 0)
+        dist.all_reduce(own, async_op=True)
+        gather()
+        if not rank:
+            dist.send(torch.ones(1), 1)
+        works[1].wait()
+    assert gathered.tolist() == [3] * 4
+
+
+@scenario
 def a_handle_has_all_of_works_methods():
     work = dist.all_reduce(x := torch.ones(3), async_op=True)
     assert work.wait(timedelta(seconds=30))

@@ -57,8 +57,16 @@ nb::object Entry::collective(Arguments arguments, bool async_op) const {
   if (!async_op) return path->group.try_run(*op, arguments, off) ? nb::none() : nb::object();
   auto job = std::make_shared<Job>();
   Operands operands;
-  if (off || !op->read({path->group.core()->group, job->call, operands}, arguments)) return {};
-  return Pending::submit(path->owner, op->name, std::move(operands), std::move(job)).into_object();
+  Communicator& core = *path->group.core();
+  // A skip has its place in the order, and behind a live call it would block.
+  if (off && !core.queue.empty()) return {};
+  if (!op->read({core.group, job->call, operands, off}, arguments)) return {};
+  if (!off)
+    return Pending::submit(path->owner, op->name, std::move(operands), std::move(job))
+        .into_object();
+  path->group.in_order([&](Group& group, WaitHooks&) { group.skip(job->call); });
+  job->end(/*succeeded=*/true);
+  return Pending(path->owner, op->name, std::move(operands), std::move(job)).into_object();
 }
 
 bool Entry::enqueue(Arguments arguments) const {
