@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from waiting import eventually
 
 import commbackend as cb
 from commbackend._c10d import buckets
@@ -51,13 +52,6 @@ def in_backward(action):
     x = torch.ones(1, requires_grad=True)
     x.register_post_accumulate_grad_hook(lambda _: action() and None)
     x.sum().backward()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @scenario

@@ -11,6 +11,7 @@ import pytest
 import torch
 from entries import DECLINED, Entries
 from torch.utils._python_dispatch import TorchDispatchMode
+from waiting import eventually
 
 import commbackend as cb
 from commbackend_shm._core import Pin
@@ -282,14 +283,6 @@ def test_bytes_are_gathered_as_a_tensor_of_them_would_be(ranks):
         return [bytes(part.tolist()) for part in whole.chunk(3)]
 
     assert ranks(rank, 3, "shm") == [[b"\0\0", b"\1\1", b"\2\2"]] * 3
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
-    return True
 
 
 @pytest.mark.parametrize("count", [1, LARGE])
