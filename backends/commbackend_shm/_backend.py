@@ -74,7 +74,6 @@ class ShmBackend(Backend):
             cores,
             heap,
         )
-        self._path = _core.NativePath(self._native)
 
     def do_abort(self, cause: CommError) -> None:
         self._native.abort(type(cause), str(cause).encode(errors="replace").decode(), cause.ranks)
@@ -112,9 +111,8 @@ class ShmBackend(Backend):
             all_to_all_single=native.all_to_all_single,
         )
 
-    def native_path(self) -> "_core.NativePath":
-        """For the framework's gate, and no part of the plugin API."""
-        return self._path
+    def _commbackend_native_path(self) -> "_core.NativePath":
+        return _core.NativePath(self._native)
 
     def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
         self._native.run("all_reduce", tensor, op)
@@ -196,6 +194,8 @@ class ShmBackend(Backend):
         if block is None:
             return torch.empty(count, dtype=dtype, device="cpu")
         return torch.frombuffer(block, dtype=dtype)
+
+    _commbackend_allocate = allocate
 
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         region_bytes = whole_pages(count * dtype.itemsize)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._base.torch_internals import HAS_WHOLE_BACKENDS, C10dBackend
 from .._group.state import state_of
+from .._runtime.native import allocator_of
 from .._setup.subgroups import without_ranks
 from .bridge import NAME, Bridge, define_methods
 from .sharing import TORCH, as_default
@@ -64,8 +65,8 @@ class TorchBackend(C10dBackend):  # type: ignore[misc]
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         """For DDP's buckets and FSDP2's buffers: memory that the peers can read where it lies."""
         engine = state_of(self.bridge.backend).executor.engines.get(torch.device(device).type)
-        if allocate := getattr(engine, "allocate", None):
-            return allocate(size, dtype)  # type: ignore[no-any-return]
+        if allocate := allocator_of(engine):
+            return allocate(size, dtype)
         return torch.empty(size, dtype=dtype, device=device)
 
     def eager_connect_single_device(self, device: torch.device) -> None:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from .._base import torch_internals as internals
 from .._group.backend import Backend
 from .._group.state import Origin, state_of
+from .._runtime.native import allocator_of
 from .._runtime.session import current
 from .._setup import rendezvous
 from .._setup.config import for_device
@@ -38,7 +39,7 @@ def create(request: Any, pg_options: Any) -> Any:
     torchs = request.process_group
     device = _own_device(request)
     bridge = _connect(request, pg_options, device)
-    if hasattr(bridge.backend, "allocate") and not torch.cuda.device_count():
+    if allocator_of(bridge.backend) and not torch.cuda.device_count():
         # DDP then asks the backend for its buckets. With a GPU, that would also reach NCCL's.
         os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
     watched = any(os.environ.get(name, "0") not in ("", "0") for name in _TORCH_WATCHES)

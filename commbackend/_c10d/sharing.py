@@ -20,12 +20,13 @@ OURS, TORCH = "commbackend.init", "torch.distributed.init_process_group"
 
 def bridge_of(group: object) -> Bridge | None:
     """The bridge behind one of torch's groups, if any of its devices is ours."""
-    if bridge := getattr(group, "bridge", None):
-        return bridge  # type: ignore[no-any-return]
+    if isinstance(bridge := getattr(group, "bridge", None), Bridge):
+        return bridge
     for device in internals.devices_of(group) if type(group) is dist.ProcessGroup else ():
         backend = internals.backend_on(group, device)
-        if bridge := getattr(getattr(backend, "wrapped_pg", backend), "bridge", None):
-            return bridge  # type: ignore[no-any-return]
+        bridge = getattr(getattr(backend, "wrapped_pg", backend), "bridge", None)
+        if isinstance(bridge, Bridge):
+            return bridge
     return None
 
 

@@ -71,7 +71,8 @@ class WrappedGroup(Subclassed):
 
     def accompany(self, ranks: Sequence[int], store: dist.Store, timeout: timedelta) -> None:
         """Every member calls it. `ranks` is empty for a group that is part of no other."""
-        parent, seconds = getattr(dist.group.WORLD, "companion", None), timeout.total_seconds()
+        world, seconds = dist.group.WORLD, timeout.total_seconds()
+        parent = world.companion if isinstance(world, WrappedGroup) else None
         if ranks and parent:
             self.companion = new_group(parent, ranks, seconds, None, None, False)
         else:

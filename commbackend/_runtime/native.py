@@ -1,11 +1,14 @@
 """A backend's native path: entries that check and run a call without the framework.
 
-This contract is private, between the framework and shm. Other plugins have `Shortcuts`.
+This contract is private, between the framework and shm, so its names on a backend's class start
+with `_commbackend_`. Other plugins have `Shortcuts`.
 """
 
+import functools
 from collections.abc import Callable, Sized
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from .._base.errors import CommError
@@ -65,8 +68,14 @@ class NativePath(Protocol):
 
 def native_path_of(engine: Primitives) -> NativePath | None:
     """It is not inherited, since it would bypass a subclass's overrides."""
-    make = vars(type(engine)).get("native_path")
+    make = vars(type(engine)).get("_commbackend_native_path")
     return make(engine) if make else None
+
+
+def allocator_of(engine: Primitives | None) -> Callable[[int, torch.dtype], Tensor] | None:
+    """What gives flat tensors that the peers can read where they lie."""
+    allocate = getattr(type(engine), "_commbackend_allocate", None)
+    return functools.partial(allocate, engine) if allocate else None
 
 
 class NativeWork(Handle):
