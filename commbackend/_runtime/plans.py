@@ -28,11 +28,14 @@ class _Plan:
         self,
         executor: Executor,
         call: Call,
-        tensors: Sequence[Tensor],
+        arguments: Sequence[Any],
         check: Callable[[Sequence[Any]], Call],
         repeat: Repeat | None,
     ) -> None:
         engine, self.repeat, self._check = call.engine, repeat, check
+        tensors = arguments[: call.op.tensor_count]
+        #: Where its root is among the arguments, or 0. True and 1.0 find the plan of 1.
+        self.root_at = next((at for at, each in enumerate(arguments[:-1]) if type(each) is int), 0)
         self.fits: Callable[..., bool] = guard_for(tensors)
         self.scheduler, self.bytes = executor.schedulers[engine], [t.nbytes for t in tensors]
         self.is_inference = torch.is_inference_mode_enabled()
@@ -88,7 +91,7 @@ def planned(
         if _is_plain(tensors) and _needs_no_help(call := check(arguments)):
             if len(plans) >= _MOST_SIZES:
                 plans.clear()
-            plan = _Plan(executor, call, tensors, check, observed(call) if observed else None)
+            plan = _Plan(executor, call, arguments, check, observed(call) if observed else None)
             plans.setdefault(key, []).append(plan)
 
     def entry(*arguments: Any) -> Any:
@@ -107,6 +110,8 @@ def planned(
             if len(alike) < _MOST_ALIKE and _CONSTANTS.issuperset(map(type, arguments[count:])):
                 learn(key, tensors, arguments)
             return None
+        if plan.root_at and type(arguments[plan.root_at]) is not int:
+            return general(*arguments)
         if count:  # the tensors must have memory, and none in common
             start = tensors[0].data_ptr()
             if start <= ABOVE_OFFSETS or tensors[0].is_inference() is not plan.is_inference:

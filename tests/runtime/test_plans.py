@@ -1,5 +1,8 @@
 """A call that only looks like an earlier one must not follow that one's plan."""
 
+from contextlib import nullcontext
+
+import numpy
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -35,6 +38,26 @@ def test_an_output_that_overlaps_its_input_this_time(ranks):
         return memory[1:5].tolist()
 
     assert ranks(rank, 2, "gloo") == [[0, 1, 10, 11], [2, 3, 12, 13]]
+
+
+def test_a_root_that_only_equals_an_integer(ranks, backend):
+    def rank(_):
+        calls = [
+            lambda root: cb.broadcast(torch.ones(4), root),
+            lambda root: cb.broadcast(torch.ones(4), group_src=root),
+            lambda root: cb.reduce(torch.ones(4), root),
+            lambda root: cb.reduce(torch.ones(4), group_dst=root),
+        ]
+        with cb.recorder.add_hook(id) if backend == "shm" else nullcontext():  # for it to plan
+            for call in calls:
+                repeated(call, 1)
+                for root in (True, 1.0):
+                    with pytest.raises(TypeError, match="must be an integer"):
+                        call(root)
+                call(numpy.int64(1))
+        return True
+
+    assert ranks(rank, 2, backend) == [True] * 2
 
 
 def test_mistakes_switches_blocks_and_tracers_still_count(ranks):
