@@ -5,7 +5,11 @@ import gc
 import os
 import sys
 import threading
+from collections.abc import Callable
 from types import FrameType
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _PLUMBING = ("commbackend", "torch", "contextlib", "threading")
 
@@ -16,14 +20,18 @@ if sys.platform != "win32":  # or a child could begin with its collector off
     )
 
 
+def call_back(callback: Callable[[T], None], argument: T) -> None:
+    """Hides the frames beyond from `call_site`: they are whoever happened to end some call."""
+    callback(argument)
+
+
 def call_site(frame: FrameType | None) -> str | None:
     """'file:line' of the first frame, from `frame` outwards, outside commbackend and torch."""
     while frame:
-        module = frame.f_globals.get("__name__")
-        if not is_plumbing(module):
+        if not is_plumbing(frame.f_globals.get("__name__")):
             return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-        if module == "commbackend._runtime.work" and frame.f_code.co_name == "_call_back":
-            return None  # a future's callback: the frames beyond are whoever happened to end it
+        if frame.f_code is call_back.__code__:
+            return None
         frame = frame.f_back
     return None
 

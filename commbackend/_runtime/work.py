@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import CommError, CommTimeoutError
+from .._base.sites import call_back
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
 
@@ -151,7 +152,7 @@ class HostWork(Handle):
                 callback = self._callbacks.pop(0)
             except IndexError:
                 return
-            callback(self._error)
+            call_back(callback, self._error)
 
 
 class Deferred(Handle):

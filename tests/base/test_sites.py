@@ -7,6 +7,18 @@ import threading
 import pytest
 
 from commbackend._base.sites import call_site, whereabouts
+from commbackend._runtime.work import HostWork
+
+
+def test_a_callback_is_not_placed_where_its_call_happened_to_end():
+    library = {"__name__": "torch.hooks", "sys": sys, "call_site": call_site, "sites": []}
+    exec("def hook(error): sites.append(call_site(sys._getframe()))", library)
+    work = HostWork("all_reduce", [])
+    work.when_done(library["hook"])
+    work.run(tuple)
+    library["hook"](None)
+    in_callback, called_here = library["sites"]
+    assert (in_callback, called_here.rpartition(":")[0]) == (None, __file__)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="only it collects in such a read")
