@@ -218,7 +218,7 @@ def barrier(
     device_ids: Sequence[int] | None = None,
     timeout: Timeout | None = None,
 ) -> Work | None:
-    """Waits for every rank. `device_ids` is not needed: a rank is bound to its device."""
+    """Waits for every rank. `timeout` is for a blocking one, and `device_ids` is not needed."""
     if group is None is timeout and (gate := process.gate) is not None:
         return gate.barrier(async_op)
     return resolve(group).barrier(async_op, device_ids, timeout)

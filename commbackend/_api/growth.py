@@ -18,7 +18,7 @@ from torch.distributed import PrefixStore, Store
 
 from .._base.errors import CommError, CommTimeoutError, PeerError
 from .._base.store import attempt, poll, publish_cause, read_present
-from .._base.values import Timeout, parse_duration
+from .._base.values import Timeout, as_integer, parse_duration
 from .._group.backend import Backend
 from .._group.bootstrap import StoreBootstrap
 from .._group.lifetime import end_groups_with_worker_process
@@ -45,8 +45,7 @@ def grow(world_size: int, timeout: Timeout | None = None) -> Backend:
     numbers. If any came, it is a new world, and the groups made from the old one have ended.
     """
     world = resolve(None)
-    if isinstance(world_size, bool) or not isinstance(world_size, int):
-        raise TypeError(f"grow: world_size must be an integer, not {world_size!r}")
+    world_size = as_integer(world_size, "grow: world_size")
     if world_size < world.size:
         raise ValueError(f"grow: the world has {world.size} ranks already, more than {world_size}")
     state = state_of(world)

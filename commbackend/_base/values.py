@@ -1,10 +1,13 @@
-"""Parsers for option values as people type them. Each raises ValueError with the cause."""
+"""Reads values as people type them. Each function raises with the cause."""
 
+import contextlib
 import math
+import operator
 import re
 from collections.abc import Callable
 from datetime import timedelta
 from fractions import Fraction
+from typing import Any
 
 from .errors import unknown_name
 
@@ -47,10 +50,21 @@ def parse_duration(value: Timeout) -> float:
             raise ValueError(f"{value!r} is not a time; write it like 500ms, 30s or 5m")
         seconds = float(Fraction(match[1]) * _SECONDS[match[2]])
     else:
-        seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        try:
+            seconds = value.total_seconds() if isinstance(value, timedelta) else float(value)
+        except TypeError:
+            raise TypeError(f"{value!r} is not a time; pass seconds or a timedelta") from None
     if math.isnan(seconds) or seconds <= 0:
         raise ValueError(f"a time must be above zero, not {value!r}")
     return min(seconds, _LONGEST_SECONDS)
+
+
+def as_integer(value: Any, label: str) -> int:
+    """NumPy's integers and torch's count, and a bool does not."""
+    if not isinstance(value, bool):
+        with contextlib.suppress(TypeError):
+            return operator.index(value)
+    raise TypeError(f"{label} must be an integer, not {value!r}")
 
 
 def parse_count(text: str) -> int:

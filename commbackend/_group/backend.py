@@ -185,19 +185,17 @@ class Backend(ObjectCollectives):
         device_ids: Sequence[int] | None = None,
         timeout: Timeout | None = None,
     ) -> Work | None:
-        """Waits for every rank. `device_ids` is not needed: a rank is bound to its device."""
+        """Waits for every rank. `timeout` is for a blocking one, and `device_ids` is not needed."""
         if timeout is None or async_op:
             return self._commbackend.gate.barrier(async_op)
-        barrier_within(self._commbackend, "barrier", parse_duration(timeout))
+        barrier_within(self._commbackend, "barrier", timeout)
         return None
 
     def monitored_barrier(
         self, timeout: Timeout | None = None, wait_all_ranks: bool = False
     ) -> None:
         """A barrier with its own timeout, whose error always names every rank that is missing."""
-        barrier_within(
-            self._commbackend, "monitored_barrier", parse_duration(timeout or self.timeout)
-        )
+        barrier_within(self._commbackend, "monitored_barrier", timeout or self.timeout)
 
     def send(
         self, tensor: Buffer, dst: int | None = None, tag: int = 0, group_dst: int | None = None

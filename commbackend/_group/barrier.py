@@ -1,6 +1,7 @@
 """A barrier with a timeout of its own, whose error names every rank that is missing."""
 
 from .._base.errors import CommTimeoutError, PeerError, name_ranks
+from .._base.values import Timeout
 from .._ops.primitives import Primitives
 from .state import GroupState
 
@@ -8,8 +9,8 @@ from .state import GroupState
 _MARGIN = 0.9
 
 
-def barrier_within(state: GroupState, name: str, seconds: float) -> None:
-    group, health = state.group, state.health
+def barrier_within(state: GroupState, name: str, timeout: Timeout) -> None:
+    group, health, seconds = state.group, state.health, state.checks[name].seconds(timeout)
     call = state.check("barrier", True, name=name)
     state.flush_block()
     state.monitored_barriers += 1

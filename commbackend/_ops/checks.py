@@ -1,8 +1,7 @@
 """Checks of a call's local arguments. They all run before anything is sent or written."""
 
-import operator
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,8 +10,10 @@ from .._base.arithmetic import ReduceOp, as_reduce_op, dtype_name, meaningful_op
 from .._base.buffers import as_tensor, is_buffer
 from .._base.dense import ABOVE_OFFSETS, is_freed, share_elements
 from .._base.errors import UnsupportedError
+from .._base.values import Timeout, as_integer, parse_duration
 from .primitives import Primitives
 
+T = TypeVar("T")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_TAG = 2**31 - 3  # transports with 31-bit tags need two of their own
 
@@ -175,7 +176,7 @@ class Checks:
         checked, factor = op, None
         if type(op) is not ReduceOp:
             factor = premultiplier(op)
-            checked = as_reduce_op(op) if factor is None else ReduceOp.SUM
+            checked = self._parsed(as_reduce_op, op) if factor is None else ReduceOp.SUM
             if factor is not None and not all(tensor.is_floating_point() for tensor in tensors):
                 raise TypeError(self.problem("PREMUL_SUM takes floating-point tensors"))
         for tensor in tensors:
@@ -187,9 +188,16 @@ class Checks:
         return checked, factor
 
     def integer(self, value: Any, label: str) -> int:
-        if isinstance(value, bool) or not hasattr(value, "__index__"):
-            raise TypeError(self.problem(f"{label} must be an integer, not {value!r}"))
-        return operator.index(value)
+        return value if type(value) is int else self._parsed(as_integer, value, label)
+
+    def seconds(self, timeout: Timeout) -> float:
+        return self._parsed(parse_duration, timeout)
+
+    def _parsed(self, parse: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return parse(*arguments)
+        except (TypeError, ValueError) as error:
+            raise type(error)(self.problem(str(error))) from None
 
     def peer(self, label: str, rank: Any, group_rank: Any, default: int | None = None) -> int:
         """The group rank that `src` or `group_src` (or the same for `dst`) names."""

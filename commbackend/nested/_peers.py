@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import operator
 import pickle
 import struct
 import warnings
@@ -18,6 +17,7 @@ import commbackend as cb
 from .._api.process import joined_world
 from .._base.agreement import mismatch
 from .._base.errors import name_ranks
+from .._base.values import as_integer
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,12 +75,11 @@ class Peers:
 
     def root(self, label: str, rank: int) -> int:
         """The place in the group of the global rank that an argument names."""
-        if isinstance(rank, bool) or not hasattr(rank, "__index__"):
-            raise TypeError(f"{self.name}: {label} must be an integer, not {rank!r}")
-        if operator.index(rank) not in self.ranks:
+        rank = as_integer(rank, f"{self.name}: {label}")
+        if rank not in self.ranks:
             text = f"{label} is rank {rank}, but the group's ranks are {list(self.ranks)}"
             raise ValueError(f"{self.name}: {text}")
-        return self.ranks.index(operator.index(rank))
+        return self.ranks.index(rank)
 
     def wire(self, device: torch.device) -> torch.device:
         """Where a tensor on `device` must be to travel."""

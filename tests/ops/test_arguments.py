@@ -20,7 +20,7 @@ def freed(start):
 def bad_calls(x, y):
     """Each has two ranks' worth of room in `y`, and is made on rank 0 of 2."""
     yield TypeError, "must be a tensor", lambda: cb.all_reduce([1.0])
-    yield TypeError, "must be a ReduceOp", lambda: cb.all_reduce(x, "sum")
+    yield TypeError, "on rank 0: op must be a ReduceOp", lambda: cb.all_reduce(x, "sum")
     yield TypeError, "BAND has no meaning", lambda: cb.all_reduce(x, cb.ReduceOp.BAND)
     yield TypeError, "sparse", lambda: cb.all_reduce(x.to_sparse())
     for view in (freed(0), freed(500)):
@@ -35,7 +35,8 @@ def bad_calls(x, y):
     yield ValueError, "one device", lambda: cb.all_reduce_coalesced([x, y.to("meta")])
     yield ValueError, "src is rank 2", lambda: cb.broadcast(x, 2)
     yield ValueError, "src is rank -1", lambda: cb.broadcast(x, -1)
-    yield TypeError, "integer", lambda: cb.broadcast(x, True)
+    for root in (True, torch.tensor(0.0), torch.tensor([0, 1]), x.numpy()):
+        yield TypeError, "on rank 0: src must be an integer", lambda r=root: cb.broadcast(x, r)
     yield ValueError, "pass src or group_src", lambda: cb.broadcast(x)
     yield ValueError, "not both", lambda: cb.reduce(x, 0, group_dst=0)
     yield ValueError, "root must pass", lambda: cb.gather(x)
@@ -56,7 +57,9 @@ def bad_calls(x, y):
     alone = cb.P2POp(cb.isend, x, 1, cb.new_group([0]))
     yield ValueError, "same group", lambda: cb.batch_isend_irecv([good, alone])
     yield ValueError, "3 entries", lambda: cb.all_gather_object([0, 0, 0], 1)
-    yield ValueError, "above zero", lambda: cb.barrier(timeout=-1)
+    yield ValueError, "barrier on rank 0: .* above zero", lambda: cb.barrier(timeout=-1)
+    yield ValueError, "on rank 0: 'soon' is not a time", lambda: cb.monitored_barrier(None, "soon")
+    yield TypeError, r"on rank 0: \[5\] is not a time", lambda: cb.barrier(timeout=[5])
 
 
 def test_a_bad_argument_raises_before_anything_is_sent_or_written(ranks, backend):
