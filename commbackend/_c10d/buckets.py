@@ -6,6 +6,8 @@ futures only once the pass is over.
 """
 
 import functools
+import itertools
+import math
 import os
 import threading
 import time
@@ -33,20 +35,24 @@ def is_ddps_own(caller: FrameType | None) -> bool:
 
 def finish_with_pass(wait: Callable[[], object]) -> None:
     """Waits just ahead of DDP's C++, where an error would lose its class."""
+    futures = _futures_of_process(os.getpid())
+    last = next(futures.numbers)
 
     def finish() -> None:
         wait()
         # Not this call's alone: DDP can end in a checkpoint's pass, and need the outer one's too.
-        _futures_of_process(os.getpid()).settle_ended()
+        futures.settle_ended(last)
 
     internals.autograd_engine.queue_callback(finish)
 
 
 def future_of(pending: Pending, wait: Callable[[], object]) -> "Future[Any]":
-    finish_with_pass(wait)
     if pending.done():  # C++ that has waited for the call reads its future at once
-        return _settle(Future(), pending)
-    return _futures_of_process(os.getpid()).add(pending)
+        future = _settle(Future(), pending)
+    else:
+        future = _futures_of_process(os.getpid()).add(pending)
+    finish_with_pass(wait)
+    return future
 
 
 def _settle(future: "Future[Any]", ended: Pending) -> "Future[Any]":
@@ -63,19 +69,24 @@ class _Futures:
     """A thread settles those that are left: by a pass that failed, or to C++ that blocks on one."""
 
     def __init__(self) -> None:
-        self._unsettled: dict[Pending, Future[Any]] = {}
+        self.numbers = itertools.count()
+        self._unsettled: dict[Pending, tuple[int, Future[Any]]] = {}
         self._watching = threading.Lock()
 
     def add(self, pending: Pending) -> "Future[Any]":
-        future = self._unsettled.setdefault(pending, Future())
+        _, future = self._unsettled.setdefault(pending, (next(self.numbers), Future()))
         if self._watching.acquire(blocking=False):
             threading.Thread(target=self._watch, name="commbackend-buckets", daemon=True).start()
         return future
 
-    def settle_ended(self) -> None:
+    def settle_ended(self, last: float = math.inf) -> None:
+        """Up to a number, or each of a pass's buckets would poll all those behind it."""
         for pending in [*self._unsettled]:
-            if pending.done() and (future := self._unsettled.pop(pending, None)):
-                _settle(future, pending)
+            if entry := self._unsettled.get(pending):
+                if entry[0] > last:
+                    return
+                if pending.done() and self._unsettled.pop(pending, None):
+                    _settle(entry[1], pending)
 
     def _watch(self) -> None:
         while True:

@@ -103,6 +103,30 @@ def blocking_on_a_buckets_future_does_not_hang():
 
 
 @scenario
+def a_pass_polls_each_bucket_a_fixed_number_of_times():
+    polls = []
+
+    class Counted:
+        def __init__(self, pending):
+            self.wait, self.result, self._done = pending.wait, pending.result, pending.done
+
+        def done(self):
+            if threading.current_thread() is threading.main_thread():
+                polls.append(self)
+            return self._done()
+
+    def start_many():
+        for _ in range(64):
+            work = dist.all_reduce(torch.ones(WIDTH * WIDTH), async_op=True)
+            futures.append(buckets.future_of(Counted(work._pending), work.wait))
+
+    futures = []
+    in_backward(start_many)
+    assert len(polls) <= 2 * len(futures)
+    assert all(future.wait()[0].eq(2).all() for future in futures)
+
+
+@scenario
 def a_pass_that_raises_leaves_nothing_behind():
     references = []
 
