@@ -82,11 +82,10 @@ class _Futures:
     def settle_ended(self, last: float = math.inf) -> None:
         """Up to a number, or each of a pass's buckets would poll all those behind it."""
         for pending in [*self._unsettled]:
-            if entry := self._unsettled.get(pending):
-                if entry[0] > last:
-                    return
-                if pending.done() and self._unsettled.pop(pending, None):
-                    _settle(entry[1], pending)
+            if (entry := self._unsettled.get(pending)) and entry[0] > last:
+                return
+            if pending.done() and (entry := self._unsettled.pop(pending, None)):
+                _settle(entry[1], pending)
 
     def _watch(self) -> None:
         while True:
