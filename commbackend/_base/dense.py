@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 #: A freed view has its offset for an address, and real addresses are mostly far above any offset.
 ABOVE_OFFSETS = 1 << 38
@@ -26,13 +27,13 @@ class Staging:
 
     def input(self, tensor: Tensor, private: bool = False) -> Tensor:
         tensor = plain(tensor)
-        if private or not _is_dense(tensor):
+        if private or not is_dense(tensor):
             tensor = copy_values(_empty_like(tensor), tensor)
         return _flat(tensor)
 
     def output(self, tensor: Tensor, keep_values: bool = False) -> Tensor:
         tensor = plain(tensor)
-        if _is_dense(tensor):
+        if is_dense(tensor):
             return _flat(tensor)
         copy = _empty_like(tensor)
         self._copies.append((tensor, copy))
@@ -87,9 +88,11 @@ def writing(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
 
 def plain(tensor: Tensor) -> Tensor:
     """The same memory outside autograd. Writing to it bumps no version, just as a transport's."""
-    if type(tensor) is not Tensor and type(tensor) is not torch.nn.Parameter:
-        tensor = tensor.as_subclass(Tensor)
-    return tensor.data
+    return without_subclass(tensor).data
+
+
+def without_subclass(tensor: Tensor) -> Tensor:
+    return tensor if type(tensor) in PLAIN_TENSORS else tensor.as_subclass(Tensor)
 
 
 def copy_values(target: Tensor, source: Tensor) -> Tensor:
@@ -134,7 +137,7 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
-def _is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_neg() and not tensor.is_conj()
 
 
@@ -230,4 +233,4 @@ def _strides_nest(tensor: Tensor) -> bool:
 def is_part_of(part: Tensor, whole: Tensor, index: int) -> bool:
     """Whether `part` is exactly the `index`-th equal part of `whole`: NCCL's in-place forms."""
     start = whole.data_ptr() + index * part.nbytes
-    return part.data_ptr() == start and _is_dense(part) and _is_dense(whole)
+    return part.data_ptr() == start and is_dense(part) and is_dense(whole)

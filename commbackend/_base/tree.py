@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .containers import refill
+from .dense import PLAIN_TENSORS
 
 MAX_DEPTH = 100
-PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
 _COMMON_LEAVES = PLAIN_TENSORS | {int, float, bool, str, type(None)}
 
 Path = tuple[Hashable, ...]

@@ -16,14 +16,13 @@ from .._base.torch_internals import uncompiled
 from .._base.values import parse_duration
 from .._group.backend import Backend
 from .._group.state import state_of
+from .._ops.call import Tensors
 from .._runtime.work import Deferred, Handle, all_of, finished
 from . import gloo_forms
 from .never_off import in_object_collective
 from .work import DONE, BridgeWork
 
 NAME = "commbackend"
-
-Tensors = Sequence[Tensor]
 
 #: The methods that communicate, each with the other names that torch has had for it.
 METHODS = {

@@ -14,8 +14,7 @@ from .._base.arithmetic import ReduceOp, as_reduce_op, dtype_name, reduce_locall
 from .._group.backend import Backend
 from .._group.objects import from_each_rank
 from .._group.state import state_of
-
-Tensors = Sequence[Tensor]
+from .._ops.call import Tensors
 
 
 def all_reduce_sparse(backend: Backend, tensor: Tensor, op: Any) -> None:

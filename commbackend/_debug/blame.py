@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._base.arithmetic import dtype_name
-from .._base.dense import may_overlap
+from .._base.dense import PLAIN_TENSORS, may_overlap
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ def _in_a_model(modules: list[Module], sent: Tensor) -> str | None:
 
 
 def _is_plain(tensor: Tensor | None, sent: Tensor) -> TypeGuard[Tensor]:
-    if tensor is None or type(tensor) not in (Tensor, torch.nn.Parameter):
+    if tensor is None or type(tensor) not in PLAIN_TENSORS:
         return False
     return tensor.layout is torch.strided and tensor.device == sent.device
 

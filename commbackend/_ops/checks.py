@@ -8,13 +8,12 @@ from torch import Tensor
 
 from .._base.arithmetic import ReduceOp, as_reduce_op, dtype_name, meaningful_ops, premultiplier
 from .._base.buffers import as_tensor, is_buffer
-from .._base.dense import ABOVE_OFFSETS, is_freed, share_elements
+from .._base.dense import ABOVE_OFFSETS, PLAIN_TENSORS, is_freed, share_elements
 from .._base.errors import UnsupportedError
 from .._base.values import Timeout, as_integer, parse_duration
 from .primitives import Primitives
 
 T = TypeVar("T")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MAX_TAG = 2**31 - 3  # transports with 31-bit tags need two of their own
 
 
@@ -36,7 +35,7 @@ class Checks:
     def tensor(self, value: Any, label: str, written: bool = False) -> Tensor:
         """The tensor itself, or one over the memory of a NumPy array or another DLPack buffer."""
         kind = type(value)
-        if kind not in _PLAIN_TYPES:
+        if kind not in PLAIN_TENSORS:
             if is_buffer(value):
                 try:
                     return as_tensor(value, written)

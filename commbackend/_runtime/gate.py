@@ -1,9 +1,8 @@
 """The gate, which every call passes: for each op, the function that takes its raw arguments.
 
 While the framework has nothing to add, that is the backend's own entry or a plan. Else it is the
-general path.
-The choice is made when something changes (a switch, an observer, queued work, a failure), so a call
-pays nothing for it. An entry that does not take a call passes it on to the general path.
+general path. The choice is made when something changes (a switch, an observer, queued work, a
+failure), so a call pays nothing for it. An entry passes what it does not take to the general path.
 """
 
 import dataclasses

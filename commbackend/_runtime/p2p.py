@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
+from .._base.dense import is_dense
 from .._base.errors import CommError
 from .._base.store import poll
 from .._ops.transfers import PointToPoint, pair_with_self
@@ -217,6 +218,4 @@ class P2PEngine:
 
 
 def _is_staged(receive: PointToPoint) -> bool:
-    tensor = receive.tensors[0]
-    dense = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-    return not dense and receive.engine.async_mode == "thread"
+    return not is_dense(receive.tensors[0]) and receive.engine.async_mode == "thread"

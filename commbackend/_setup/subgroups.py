@@ -147,13 +147,9 @@ class NonMember(Backend):
 def _sit_out(name: str) -> Any:
     def operation(self: NonMember, *args: Any, **kwargs: Any) -> Any:
         warnings.warn(f"{name} does nothing: this rank is not in {self.group_name}", stacklevel=2)
-        return (
-            -1
-            if name.startswith("recv")
-            else []
-            if name in ("batch_isend_irecv", "all_gather_uneven")
-            else None
-        )
+        if name in ("batch_isend_irecv", "all_gather_uneven"):
+            return []
+        return -1 if name.startswith("recv") else None
 
     return operation
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.arithmetic import dtype_name
 from .._base.buffers import as_tensor, like
-from .._base.dense import is_freed
-from .._base.tree import PLAIN_TENSORS, Path, Tree, show_path
+from .._base.dense import PLAIN_TENSORS, is_freed, without_subclass
+from .._base.tree import Path, Tree, show_path
 from ._leaves import is_column, is_dense
 from ._peers import Peers
 
@@ -174,7 +175,7 @@ def _view(leaf: Any, in_place: bool) -> Tensor | str | None:
         tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, in_place)
     except (TypeError, ValueError) as error:
         return str(error)
-    return flaw(tensor, in_place) or plain(tensor)
+    return flaw(tensor, in_place) or without_subclass(tensor)
 
 
 def _restore(leaf: Any, view: object, result: Any) -> Any:
@@ -206,10 +207,6 @@ def flaw(leaf: Tensor, in_place: bool = False) -> str | None:
     return None
 
 
-def plain(tensor: Tensor) -> Tensor:
-    return tensor if type(tensor) in PLAIN_TENSORS else tensor.as_subclass(Tensor)
-
-
 def _all_ordinary(leaves: list[Any], in_place: bool) -> bool:
     """A quick sign that all are tensors without a `flaw`. False proves nothing."""
     try:
@@ -229,4 +226,4 @@ def _show(entry: _Entry) -> str:
     if not isinstance(entry, _Leaf):
         return entry if isinstance(entry, str) else entry.text
     place = "" if entry.wire == "cpu" else f" on {entry.wire}"
-    return f"{str(entry.dtype).removeprefix('torch.')} of shape {entry.shape}{place}"
+    return f"{dtype_name(entry.dtype)} of shape {entry.shape}{place}"

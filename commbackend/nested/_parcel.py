@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._base.dense import without_subclass
 from .._base.tree import Tree, show_path
-from ._pairing import Shape, flaw, plain
+from ._pairing import Shape, flaw
 from ._peers import Peers
 
 
@@ -59,7 +60,7 @@ def wrap(data: Any) -> tuple[Parcel, list[Tensor]]:
     except Exception as error:
         raise TypeError(f"{_first_unpicklable(tree)} cannot be sent: {error}") from error
     tensors = [tensor for _, tensor in pickler.tensors.values()]
-    values = [plain(tensor).detach() for tensor in tensors]
+    values = [without_subclass(tensor).detach() for tensor in tensors]
     blocks: list[Tensor] = []
     views: dict[int, _View] = {}
     for block, members in _share_blocks(values):
