@@ -114,14 +114,19 @@ class ThreadScheduler(Scheduler):
         self._unfinished[work] = None
         try:
             self._on_load_change()
+            self._queued += (work,)
         except BaseException:
             del self._unfinished[work]
             raise
-        self._queued += (work,)
-        if running and not self.in_call:  # a callback holds the turn, and may block on this future
-            self._help_until(work)
-        else:
+        try:
+            # A callback holds the turn, and may block on this future.
+            if running and not self.in_call:
+                self._help_until(work)
+            else:
+                self._wake.put(True)
+        except BaseException:  # the worker runs one job each time, so it would stay one behind
             self._wake.put(True)
+            raise
         return work
 
     def settle(self, transfer: Call) -> None:

@@ -182,6 +182,20 @@ def test_an_exception_while_a_waiter_works_off_the_queue(error):
             break
 
 
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_an_exception_while_a_job_is_queued(error):
+    """Nobody waits, so the worker alone must empty the queue."""
+    for count in itertools.count(1):
+        scheduler = ThreadScheduler(tuple, tuple, lambda _: None)
+        with Raiser(count, error) as raiser:
+            scheduler.submit(tuple, "first", [], [])
+        assert poll(lambda scheduler=scheduler: not scheduler.load, 5), raiser.place
+        assert scheduler.submit(tuple, "later", [], []).wait_for(5), raiser.place
+        scheduler.close()
+        if raiser.place is None:
+            break
+
+
 def all_reduce(group, x):
     group.all_reduce(x)
 
@@ -223,12 +237,18 @@ def exchange(group, x, tag=0, waits=True):
     x.add_(other.flatten() if waits and all(work.wait() for work in works) else 1)
 
 
-def raise_at_each_line(world, spec, action, error, stride=1):
-    """Rank 0 catches the error, and both go on to the next call. Returns what went wrong."""
+def raise_at_each_line(world, spec, action, error, stride=1, is_first=False):
+    """Rank 0 catches the error, and both go on to the next call. Returns what went wrong.
+
+    A group's first call runs other lines than its later ones, so one count cannot cover both.
+    """
     sys.unraisablehook = lambda _: None
     problems, group = [], None
     for count in itertools.count(1, stride):
-        group = group or world.new_group(backend=spec, timeout=4)
+        if group is None:
+            group = world.new_group(backend=spec, timeout=4)
+            for _ in range(0 if is_first else 2):
+                action(group, torch.ones(4))
         x, raiser, ending = torch.ones(4), Raiser(count * (1 - world.rank), error), "works"
         try:
             with contextlib.suppress(cb.CommError), raiser:  # some errors spare the group
@@ -248,13 +268,12 @@ def raise_at_each_line(world, spec, action, error, stride=1):
             group.abort()
         world.all_gather_object(both := [None, None], (ending, raiser.place))
         (first, place), (second, _) = both
-        if {first, second} != {"works"}:
-            if {first, second} != {"failed"}:
-                problems.append((place, first, second))
-            group.abort()
+        if {first, second} not in ({"works"}, {"failed"}):
+            problems.append((place, first, second))
+        if first != "works" or second != "works" or is_first or place is None:
+            group.abort()  # or it would wait for the sends that nobody has received
             group = group.destroy_process_group()
         if place is None:
-            group.abort()  # or it would wait for the sends that nobody has received
             return count, problems
 
 
@@ -274,7 +293,9 @@ def test_an_exception_at_some_lines(ranks):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("spec", ["shm", "gloo"])
-def test_an_exception_at_every_line_in_turn(ranks, spec, action, error):
-    lines, problems = ranks(raise_at_each_line, 2, "shm", spec, action, error, timeout=3000)[0]
+@pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+def test_an_exception_at_every_line_in_turn(ranks, spec, action, error, is_first):
+    arguments = spec, action, error, 1, is_first
+    lines, problems = ranks(raise_at_each_line, 2, "shm", *arguments, timeout=3000)[0]
     assert lines > 1
     assert not problems, "\n".join(map(str, problems))
