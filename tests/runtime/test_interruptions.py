@@ -237,7 +237,7 @@ def exchange(group, x, tag=0, waits=True):
     x.add_(other.flatten() if waits and all(work.wait() for work in works) else 1)
 
 
-def raise_at_each_line(world, spec, action, error, stride=1, is_first=False):
+def raise_at_each_line(world, spec, action, error, stride, is_first):
     """Rank 0 catches the error, and both go on to the next call. Returns what went wrong.
 
     A group's first call runs other lines than its later ones, so one count cannot cover both.
@@ -281,9 +281,16 @@ ACTIONS = [all_reduce, strided_and_async, in_blocks, in_a_native_block, with_obj
 ACTIONS += [in_symmetric_memory, with_transfers]
 
 
-def test_an_exception_at_some_lines(ranks):
+first_and_later = pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+
+
+@first_and_later
+def test_an_exception_at_some_lines(ranks, is_first):
     def rank(world):
-        return [raise_at_each_line(world, "shm", each, KeyboardInterrupt, 29) for each in ACTIONS]
+        return [
+            raise_at_each_line(world, "shm", each, KeyboardInterrupt, 29, is_first)
+            for each in ACTIONS
+        ]
 
     assert [problems for _, problems in ranks(rank, 2, "shm")[0]] == [[]] * len(ACTIONS)
 
@@ -293,7 +300,7 @@ def test_an_exception_at_some_lines(ranks):
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 @pytest.mark.parametrize("action", ACTIONS)
 @pytest.mark.parametrize("spec", ["shm", "gloo"])
-@pytest.mark.parametrize("is_first", [True, False], ids=["first", "later"])
+@first_and_later
 def test_an_exception_at_every_line_in_turn(ranks, spec, action, error, is_first):
     arguments = spec, action, error, 1, is_first
     lines, problems = ranks(raise_at_each_line, 2, "shm", *arguments, timeout=3000)[0]
