@@ -1,11 +1,8 @@
 """For what a background thread is to bring about."""
 
-import time
+from commbackend._base.store import poll
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.002)
+    assert poll(condition, 20)
     return True
