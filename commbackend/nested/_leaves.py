@@ -11,7 +11,7 @@ from .._base.buffers import is_array, is_buffer
 from .._base.tree import Tree
 
 
-def is_dense(leaf: Any) -> bool:
+def is_tensor_like(leaf: Any) -> bool:
     """Whether it travels as a tensor."""
     return isinstance(leaf, Tensor) or (is_buffer(leaf) and not _is_text_array(leaf))
 
@@ -20,7 +20,7 @@ def is_number(leaf: Any) -> bool:
     return isinstance(leaf, numbers.Number) or (_is_numpy_scalar(leaf) and leaf.dtype.kind == "b")
 
 
-def is_column(value: Any, is_excluded: Callable[[Any], bool] = is_dense) -> bool:
+def is_column(value: Any, is_excluded: Callable[[Any], bool] = is_tensor_like) -> bool:
     """Whether it is a batch's rows as Python objects, which is how DataLoader collates text."""
     if type(value) is tuple:
         return all(isinstance(entry, str | bytes) for entry in value)

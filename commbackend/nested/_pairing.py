@@ -11,7 +11,7 @@ from .._base.arithmetic import dtype_name
 from .._base.buffers import as_tensor, like
 from .._base.dense import PLAIN_TENSORS, is_freed, without_subclass
 from .._base.tree import Path, Tree, show_path
-from ._leaves import is_column, is_dense
+from ._leaves import is_column, is_tensor_like
 from ._peers import Peers
 
 Shape = tuple[int, ...]
@@ -169,7 +169,7 @@ class Pairing:
 
 
 def _view(leaf: Any, in_place: bool) -> Tensor | str | None:
-    if not is_dense(leaf):
+    if not is_tensor_like(leaf):
         return None
     try:
         tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, in_place)

@@ -12,7 +12,7 @@ from commbackend.plugin import one_of
 from .._api.world import GroupLike
 from .._base.tree import Path, show_path
 from ._buckets import BUCKET_BYTES, lanes, plan, unpack
-from ._leaves import is_column, is_dense, is_number
+from ._leaves import is_column, is_number, is_tensor_like
 from ._pairing import Pairing, Rule
 from ._peers import Peers, collective
 
@@ -24,7 +24,7 @@ _OPS = {
     "none": None,
 }
 # A list of numbers is reduced entry by entry.
-_RULE = Rule(is_column=lambda value: is_column(value, lambda x: is_dense(x) or is_number(x)))
+_RULE = Rule(is_column=lambda value: is_column(value, lambda x: is_tensor_like(x) or is_number(x)))
 
 
 @collective

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._base.buffers import as_tensor, is_array, like
 from .._base.tree import Path, Skipped, Tree, show_path
-from ._leaves import is_column, is_dense, is_hollow, join_columns
+from ._leaves import is_column, is_hollow, is_tensor_like, join_columns
 
 P = ParamSpec("P")
 
@@ -159,12 +159,12 @@ def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
 
 
 def _join(parts: list[Any], dim: int, path: Path) -> Any:
-    if not any(map(is_dense, parts)):
+    if not any(map(is_tensor_like, parts)):
         if len(parts) == 1 or all(part is None for part in parts) or all(map(is_hollow, parts)):
             return parts[0]
         return join_columns(parts) if all(map(is_column, parts)) else parts
     for index, part in enumerate(parts):
-        if not is_dense(part):
+        if not is_tensor_like(part):
             where = f"{show_path(path)} of entry {index}"
             raise TypeError(f"concatenate takes tensors, but {where} is {type(part).__name__}")
     try:
@@ -179,7 +179,7 @@ def pad_input_tensors(tensor: Any, batch_size: int, num_processes: int, dim: int
         raise ValueError(f"num_processes must be at least 1, not {num_processes}")
     tree, missing, results = Tree(tensor, is_column), -batch_size % num_processes, []
     for path, leaf in zip(tree.paths(), tree.leaves, strict=True):
-        if is_dense(leaf):
+        if is_tensor_like(leaf):
             own = _as_tensor(leaf)
             if not -own.dim() <= dim < own.dim() or own.size(dim) != batch_size:
                 text = f"{show_path(path)} has shape {tuple(own.shape)}"
