@@ -3,7 +3,7 @@ project(commbackend LANGUAGES NONE)
 
 # Copied even by an editable install. torch fails to import wherever the entry point is visible and
 # its module is not, as in an environment that borrows this one's site-packages.
-install(DIRECTORY backends/commbackend_hook DESTINATION . PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY commbackend/_hook DESTINATION commbackend PATTERN __pycache__ EXCLUDE)
 
 # Elsewhere the package installs without the extension, and `shm` reports itself unavailable.
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
@@ -15,6 +15,11 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   file(GLOB binding_sources CONFIGURE_DEPENDS backends/commbackend_shm/csrc/python/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_DOMAIN commbackend ${binding_sources})
   set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  target_link_libraries(_core PRIVATE shm_core)
+  target_link_libraries(_core PRIVATE core)
+  add_subdirectory(backends/commbackend_shm/csrc/ucx)
+  if(TARGET core_ucx)
+    add_subdirectory(backends/commbackend_shm/csrc/hybrid)
+    target_link_libraries(_core PRIVATE core_hybrid)
+  endif()
   install(TARGETS _core LIBRARY DESTINATION commbackend_shm)
 endif()

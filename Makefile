@@ -13,7 +13,7 @@ PIP := $(BIN)/python -m pip
 TOOLS := $(VENV)/.tools-installed
 PACKAGE := $(VENV)/.package-installed
 # With the folders, whose times change when a file is removed.
-BUILT := CMakeLists.txt $(shell find backends/commbackend_shm/csrc) $(wildcard backends/commbackend_hook/*.py)
+BUILT := CMakeLists.txt $(shell find backends/commbackend_shm/csrc) $(wildcard commbackend/_hook/*.py)
 
 PYTEST := $(BIN)/python -m pytest
 # Environments with another torch or an MPI. They are large, so they outlive a checkout.
@@ -24,16 +24,18 @@ FAULTS ?= 1000
 PARTS ?= trainers vllm sglang
 # What proves the core and the bridge on an older torch, in under a minute.
 CORE_TESTS := tests/ops/test_values.py tests/c10d/test_calls.py tests/c10d/test_shared_world.py
+# What depends on how a release builds its groups. CI runs it on the oldest torch that it has, xla's.
+GPU_TESTS := tests/backends/accelerators tests/cli/test_cli_wrap.py tests/cli/test_cli_wrap_groups.py
 
 .PHONY: help install demo test lint compare chaos test-native test-upstream test-mpi test-hosts \
 	test-xla test-ipex test-torch test-core test-slow test-packaging test-gpu test-integrations scaling \
-	test-programs reference environments wheel
+	test-programs test-plain reference environments wheel
 
 help:
 	@echo "make demo            time shm beside Gloo, then train with DDP"
 	@echo "make test            run the tests"
 	@echo "make lint            check formatting, style and types"
-	@echo "make compare         time shm beside Gloo, DeepSpeed and three MPIs"
+	@echo "make compare         time shm and ucx beside Gloo, DeepSpeed and three MPIs"
 	@echo "make install         only set up $(VENV)"
 	@echo "docs/development.md lists the other test targets."
 
@@ -43,11 +45,19 @@ demo: $(PACKAGE)
 	$(BIN)/commbackend bench shm gloo $(ARGS)
 	$(BIN)/python examples/ddp_training.py
 
+# Two files at a time, since the ranks of one test mostly take turns.
 test: $(PACKAGE)
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --numprocesses 2 --dist loadfile $(ARGS)
 
-test-programs test-upstream test-hosts test-slow: test-%: $(PACKAGE)
-	$(PYTEST) -m $* $(ARGS)
+test-programs test-upstream test-hosts: test-%: $(PACKAGE)
+	$(PYTEST) -m "$* and not slow" $(ARGS)
+
+test-slow: $(PACKAGE)
+	$(PYTEST) -m slow $(ARGS)
+
+# As on a torch that is newer than any tested.
+test-plain: $(PACKAGE)
+	COMMBACKEND_PLAIN_TORCH=1 $(PYTEST) $(CORE_TESTS) tests/runtime/test_memory_in_flight.py $(ARGS)
 
 test-mpi: $(PACKAGE)
 	VENV=$(abspath $(VENV)) tests/environments/mpi.sh .venv-mpi
@@ -68,6 +78,7 @@ test-xla test-ipex: test-%: wheel
 	$(call install_in,$*)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest -m $* tests/backends/$* $(ARGS)
 	$(ENVIRONMENTS)/$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+	$(if $(filter xla,$*),$(ENVIRONMENTS)/$*/bin/python -m pytest -m 'not slow' $(GPU_TESTS) $(ARGS))
 
 test-integrations: $(PARTS:%=test-integrations-%)
 
@@ -90,8 +101,10 @@ test-gpu:
 scaling:
 	benchmarks/scaling.sh $(ARGS)
 
-test-native:
-	for variant in thread address aarch64; do tests/native/run.sh $$variant build/native || exit; done
+test-native: $(TOOLS)
+	for variant in thread address aarch64; do \
+		tests/native/run.sh $$variant build/native $(abspath $(BIN))/python || exit; \
+	done
 	tests/native/model/check.sh build/native
 
 test-packaging: $(TOOLS)

@@ -1,172 +1,68 @@
-"""Times commbackend beside torch's Gloo, DeepSpeed's shared-memory all-reduce and three MPIs.
+"""Times commbackend beside torch's Gloo, three MPIs and DeepSpeed's shared-memory all-reduce.
 
+shm meets them on shared memory, and ucx on TCP, in a network namespace with no way out.
 Run peers.py first, or `make compare` for both. The method is that of `commbackend bench`, and
 `commbackend bench --load` shows the JSON again. The contenders take turns, round after round, so
 that a slow spell of the machine falls on all of them.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import json
-import os
 import signal
-import statistics
-import subprocess
 import sys
-import tempfile
-import time
-from pathlib import Path
-from typing import IO
 
-import torch
-from peers import PEERS, Peer
+from links import Link, open_links
+from peers import PEERS
 from tqdm import tqdm
+from turns import Contender, ContenderError, median_of_rounds, ours, rivals, take_turn
 
-from commbackend import __version__
-from commbackend._cli.bench import planning, report, require_outputs
+from commbackend._cli.bench import planning, plot, report, require_outputs
 from commbackend._cli.bench.collectives import COLLECTIVES as FORMS
 from commbackend._cli.bench.collectives import Case
-from commbackend._cli.bench.results import Measurement, Results
+from commbackend._cli.bench.results import Results
 from commbackend._cli.bench.timing import Method
 from commbackend._cli.usage import Parser, UsageError, argument_type, parse_path
-from commbackend.plugin import parse_count, parse_size
-
-COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
-RANK_SCRIPT = Path(__file__).with_name("compare_rank.py")
-TURN_SECONDS = 900  # DeepSpeed compiles its kernel on first use
-# Not torch's own cache, where it would displace the build of another DeepSpeed.
-DEEPSPEED_KERNELS = PEERS["deepspeed"].home / "kernels"
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "DS_ACCELERATOR": "cpu",
-    "TORCH_EXTENSIONS_DIR": str(DEEPSPEED_KERNELS),
-    # Nothing leaves this host.
-    "GLOO_SOCKET_IFNAME": "lo",
-    "I_MPI_FABRICS": "shm",
-    "FI_TCP_IFACE": "lo",
-    "FI_SOCKETS_IFACE": "lo",
-    "UCX_TLS": "self,sm",
-    "MASTER_ADDR": "127.0.0.1",
-    # Ranks meet in a file. DeepSpeed still wants a port, as part of its segments' names.
-    "MASTER_PORT": str(os.getpid()),
-}
+from commbackend.plugin import parse_count, parse_duration, parse_size
 
 
-@dataclasses.dataclass(frozen=True)
-class Contender:
-    label: str
-    library: str
-    spec: str
-    version: str
-    peer: Peer | None = None
+def contenders(arguments: argparse.Namespace, link: Link, specs: list[str]) -> list[Contender]:
+    libraries = ["commbackend"] + ["c10d"] * arguments.torch
+    libraries += ["symmetric"] * (arguments.symmetric and not link.is_tcp)
+    found = [ours(spec, library) for spec in specs for library in libraries]
+    has_all_reduce = "all_reduce" in arguments.collective.values
+    peers = rivals(arguments.peers, link)
+    return found + [peer for peer in peers if has_all_reduce or peer.library != "deepspeed"]
 
 
-class ContenderError(Exception):
-    """A contender gave no times."""
+def measure(
+    arguments: argparse.Namespace, link: Link, everyone: list[Contender], cases: list[Case]
+) -> Results:
+    method, measurements = Method(batch_seconds=arguments.batch), []
+    with tqdm(everyone * arguments.rounds, unit="turn", leave=False, disable=None) as turns:
+        for contender in turns:
+            turns.set_description(contender.label)
+            measurements += take_turn(contender, link, cases, arguments.ranks, method)
+    backends = {contender.label: {"version": contender.version} for contender in everyone}
+    facts = vars(method) | {"rounds": arguments.rounds}
+    return Results(arguments.ranks, facts, backends, median_of_rounds(measurements))
 
 
-def contenders(specs: list[str], symmetric: bool, peers: planning.Names) -> list[Contender]:
-    library, memory = ("symmetric", ", symmetric") if symmetric else ("commbackend", "")
-    found = [Contender(f"commbackend {spec}{memory}", library, spec, __version__) for spec in specs]
-    for name in peers.values:
-        if name == "gloo":
-            found.append(Contender("Gloo", "torch", name, str(torch.__version__)))
-        elif (peer := PEERS[name]).is_ready():
-            library = "mpi" if peer.mpiexec_flags else name
-            found.append(Contender(peer.label, library, name, str(peer.version()), peer))
-        elif peers.is_all:
-            print(f"{peer.label} is left out: run benchmarks/peers.py", file=sys.stderr)
-        else:
-            raise UsageError(f"{peer.label} is not in {peer.home}: run benchmarks/peers.py")
-    return found
-
-
-def take_turn(
-    contender: Contender, cases: list[Case], ranks: int, seconds: float = TURN_SECONDS
-) -> list[Measurement]:
-    with contextlib.ExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        job = {"library": contender.library, "spec": contender.spec}
-        listed = [dataclasses.asdict(case) for case in cases]
-        (folder / "job.json").write_text(json.dumps({**job, "cases": listed}))
-        log = cleanup.enter_context((folder / "log").open("wb"))
-        if contender.library == "deepspeed":
-            cleanup.callback(tidy_after_deepspeed)
-        problem = wait_for(start(contender, ranks, folder, log, cleanup), seconds)
-        if problem:
-            output = (folder / "log").read_text(errors="replace")[-3000:]
-            raise ContenderError(f"{contender.label} {problem}\n{output}")
-        measured = json.loads((folder / "measured.json").read_text())
-    pairs = zip(cases, measured, strict=True)
-    return [Measurement(contender.label, case, *values) for case, values in pairs if values]
-
-
-def start(
-    contender: Contender, ranks: int, folder: Path, log: IO[bytes], cleanup: contextlib.ExitStack
-) -> list["subprocess.Popen[bytes]"]:
-    peer = contender.peer
-    python = peer.python if peer else Path(sys.executable)
-    command = [str(python), str(RANK_SCRIPT), str(folder)]
-    environment = os.environ | ENVIRONMENT | {"PATH": f"{python.parent}:{os.environ['PATH']}"}
-    if peer and peer.mpiexec_flags:
-        mpiexec = [str(peer.mpiexec), *peer.mpiexec_flags, "-n", str(ranks)]
-        command, environments = mpiexec + command, [environment]
-    else:
-        environment |= dict.fromkeys(("WORLD_SIZE", "LOCAL_SIZE"), str(ranks))
-        environments = [environment | {"RANK": str(rank)} for rank in range(ranks)]
-    processes = []
-    for env in environments:
-        process = subprocess.Popen(
-            command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
-        )
-        cleanup.callback(process.wait)
-        cleanup.callback(process.terminate)  # mpiexec passes it on to its ranks
-        processes.append(process)
-    return processes
-
-
-def wait_for(processes: list["subprocess.Popen[bytes]"], seconds: float) -> str | None:
-    """What went wrong, as soon as anything does."""
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        codes = [process.poll() for process in processes]
-        if any(codes):
-            return f"exited with status {next(code for code in codes if code)}"
-        if None not in codes:
-            return None
-        time.sleep(0.2)
-    return f"did not finish within {seconds:g} s"
-
-
-def tidy_after_deepspeed() -> None:
-    """It never unlinks its segments, and the lock of an interrupted build would block the next."""
-    for lock in DEEPSPEED_KERNELS.glob("*/lock"):
-        lock.unlink()
-    job = f"{os.getuid()}_{ENVIRONMENT['MASTER_ADDR']}_{ENVIRONMENT['MASTER_PORT']}"
-    for segment in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_{job}_*"):
-        segment.unlink()
-
-
-def median_of_rounds(measurements: list[Measurement]) -> list[Measurement]:
-    rounds: dict[tuple[str, Case], list[Measurement]] = {}
-    for row in measurements:
-        rounds.setdefault((row.backend, row.case), []).append(row)
-    return [
-        Measurement(
-            label,
-            case,
-            statistics.median(row.seconds for row in rows),
-            sum(row.wrong or 0 for row in rows),
-        )
-        for (label, case), rows in rounds.items()
-    ]
+def only(results: Results, labels: list[str]) -> Results:
+    """So that a table's speed-up is over the peers, and not over another contender of ours."""
+    rows = [row for row in results.measurements if row.backend in labels]
+    backends = {label: results.backends[label] for label in labels}
+    return dataclasses.replace(results, backends=backends, measurements=rows)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     count = argument_type(parse_count)
-    parser.add_argument("backends", nargs="*", default=["shm"], help="commbackend config strings")
+    parser.add_argument(
+        "backends",
+        nargs="*",
+        default=[],
+        help="config strings; with none, shm and ucx. ucx and gloo meet the peers on TCP",
+    )
     for flags, valid, default in (
         (["--peers"], ["gloo", *PEERS], "all"),
         (["-C", "--collective"], FORMS, "all_reduce"),
@@ -176,46 +72,46 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--sizes",
         type=argument_type(lambda text: sorted(map(parse_size, text.split(",")))),
-        default="8,128,1K,16K,128K,1M,8M,64M",
+        default="8,1K,16K,128K,1M,16M",
         help="of the whole buffer",
     )
-    parser.add_argument("--symmetric", action="store_true", help="give ours symmetric memory")
-    parser.add_argument("--torch", action="store_true", help="call ours through torch.distributed")
+    parser.add_argument("--symmetric", action="store_true", help="also time symmetric memory")
+    parser.add_argument("--torch", action="store_true", help="also call through torch.distributed")
     parser.add_argument("-n", "--ranks", type=count, default=2, help="ranks on this host")
     parser.add_argument("--rounds", type=count, default=3, help="turns for each contender")
-    parser.add_argument("--json", type=parse_path, help="save the results")
+    parser.add_argument(
+        "--batch",
+        type=argument_type(parse_duration),
+        default=Method.batch_seconds,
+        help="seconds in each timed batch of calls",
+    )
+    parser.add_argument("--json", type=parse_path, help="save the results; TCP's get -tcp added")
     parser.add_argument("--plot", type=parse_path, help="draw them")
     return parser.parse_args()
 
 
 def main() -> int:
     arguments = parse_arguments()
-    ranks, rounds = arguments.ranks, arguments.rounds
+    ranks = arguments.ranks
     float32, total = planning.Names(["float32"]), planning.Names(["sum"])
     cases = planning.cases(arguments.collective, float32, total, [0], arguments.sizes, ranks)
     planning.require_memory(cases, ranks)
     require_outputs(cases, arguments.json, arguments.plot)
-    everyone = contenders(
-        planning.backend_specs(arguments.backends), arguments.symmetric, arguments.peers
-    )
-    if arguments.torch:
-        everyone = [
-            dataclasses.replace(each, label=f"{each.label} in torch.distributed", library="c10d")
-            if each.library == "commbackend"
-            else each
-            for each in everyone
-        ]
-
-    measurements = []
-    with tqdm(everyone * rounds, unit="turn", leave=False, disable=None) as turns:
-        for contender in turns:
-            turns.set_description(contender.label)
-            if contender.library != "deepspeed" or "all_reduce" in arguments.collective.values:
-                measurements += take_turn(contender, cases, ranks)
-    method = dataclasses.asdict(Method()) | {"rounds": rounds}
-    backends = {contender.label: {"version": contender.version} for contender in everyone}
-    results = Results(ranks, method, backends, median_of_rounds(measurements))
-    return report(results, arguments.json, arguments.plot)
+    sections, status = {}, 0
+    with open_links(arguments.backends) as links:
+        fields = [(link, contenders(arguments, link, specs)) for link, specs in links]
+        for link, everyone in fields:
+            sections[link.title] = results = measure(arguments, link, everyone, cases)
+            if arguments.json:
+                results.save(link.file(arguments.json))
+            peers = [each.label for each in everyone if not each.is_ours]
+            for own in (each.label for each in everyone if each.is_ours):
+                print(f"\n# {link.title}")
+                status |= report(only(results, [own, *peers]), None, None)
+    if arguments.plot:
+        titled = {f"{title}. {each.caption()}": each for title, each in sections.items()}
+        plot.draw_sections(titled, arguments.plot)
+    return status
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One rank of one contender. compare.py starts it, with a folder that holds job.json.
+"""One rank of one contender. turns.py starts it, with a folder that holds job.json.
 
 Every contender is called from Python on float32 memory, through its lightest entry point.
 The MPI environments have no torch, so nothing here imports it until it is needed.
@@ -239,7 +239,8 @@ def main() -> None:
     folder = Path(sys.argv[1])
     job = json.loads((folder / "job.json").read_text())
     world = connect(job["library"], job["spec"], folder / "store")
-    timer = timing["Timer"](timing["Method"](), world.barrier, lambda own: max(world.gather(own)))
+    method = timing["Method"](**job["method"])
+    timer = timing["Timer"](method, world.barrier, lambda own: max(world.gather(own)))
     with timing["pinned"](job["spec"].lower(), world.rank, world.size):
         measured = [measure(world, timer, case) for case in job["cases"]]
     if world.rank == 0:

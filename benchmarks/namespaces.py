@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 INTERFACE = "eth0"
-_CLONE_NEWNET = 0x40000000
+_CLONE_NEWNET, _CLONE_NEWNS = 0x40000000, 0x20000
+_MS_PRIVATE_RECURSIVELY = 1 << 18 | 1 << 14
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,11 @@ class Hosts:
     def enter(self, layout: Sequence[int]) -> None:
         """Moves this rank to host `layout[rank]`, and has rank 0 serve the store from there."""
         with open(f"/run/netns/{self.names[layout[int(os.environ['RANK'])]]}") as namespace:
-            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
-                raise OSError(ctypes.get_errno(), "setns failed")
+            _libc("setns", namespace.fileno(), _CLONE_NEWNET)
+        # UCX lists the interfaces in /sys, which shows those of the namespace that mounted it.
+        _libc("unshare", _CLONE_NEWNS)
+        _libc("mount", None, b"/", None, ctypes.c_ulong(_MS_PRIVATE_RECURSIVELY), None)
+        _libc("mount", b"sysfs", b"/sys", b"sysfs", ctypes.c_ulong(0), None)
         os.environ.update(
             MASTER_ADDR=self.address(layout[0]),
             GLOO_SOCKET_IFNAME=INTERFACE,
@@ -70,6 +74,11 @@ def make_hosts(count: int) -> Iterator[Hosts]:
             _ip(f"-n {name} link set {INTERFACE} up")
             _ip(f"-n {name} link set lo up")
         yield hosts
+
+
+def _libc(function: str, *arguments: object) -> None:
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), f"{function} failed")
 
 
 def _ip(arguments: str) -> None:

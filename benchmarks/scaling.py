@@ -1,12 +1,11 @@
-"""Times shm beside Gloo and the MPIs at hand, at more and more ranks, and with more threads.
+"""Times shm and ucx beside Gloo and the MPIs at hand, at more and more ranks.
 
-The method is compare.py's. The MPIs are those that peers.py has installed, and the one on the PATH
-if mpi4py is there. It writes a table, a plot, and a file of `commbackend bench` for each size of
-group.
+The method is compare.py's, and shm is also timed with more threads. The MPIs are those that
+peers.py has installed, and the one on the PATH if mpi4py is there. It writes tables, plots, and a
+file of `commbackend bench` for each size of group.
 """
 
 import argparse
-import dataclasses
 import os
 import signal
 import statistics
@@ -15,11 +14,11 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-import compare
-from compare import Contender
+from links import DEFAULT_SPECS, Link, open_links
 from peers import PEERS, SystemMpi
 from script import count, run
 from tabulate import tabulate
+from turns import Contender, ContenderError, median_of_rounds, ours, rivals, take_turn
 
 from commbackend._cli.bench import planning
 from commbackend._cli.bench.collectives import Case
@@ -31,19 +30,15 @@ from commbackend.plugin import parse_count, parse_duration, parse_size
 
 CORES = len(os.sched_getaffinity(0))
 THREADED_BYTES = 64 << 20
-OURS = "shm"
+COLLECTIVES = ("all_reduce", "broadcast", "all_gather", "reduce_scatter", "all_to_all")
 
 #: Seconds per call, by collective and size, then by ranks, then by contender.
 Times = dict[tuple[str, int], dict[int, dict[str, float]]]
 
 
-def ours(spec: str) -> Contender:
-    return dataclasses.replace(compare.contenders([spec], False, planning.Names([]))[0], label=spec)
-
-
-def peers() -> list[Contender]:
+def peers(link: Link) -> list[Contender]:
     installed = [name for name, peer in PEERS.items() if peer.mpiexec_flags and peer.is_ready()]
-    found = compare.contenders([], False, planning.Names(["gloo", *installed]))
+    found = rivals(planning.Names(["gloo", *installed]), link)
     if system := SystemMpi.find():
         found.append(Contender(system.label, "mpi", "system", "unknown", system))
     return found
@@ -56,28 +51,35 @@ def cases(collectives: planning.Names, sizes: list[int], ranks: int) -> list[Cas
     return found
 
 
-def turns(arguments: argparse.Namespace, ranks: int) -> Iterator[tuple[Contender, list[Case]]]:
-    for contender in (ours(OURS), *peers()):
+def turns(
+    arguments: argparse.Namespace, link: Link, spec: str, ranks: int
+) -> Iterator[tuple[Contender, list[Case]]]:
+    for contender in (ours(spec), *peers(link)):
         yield contender, cases(arguments.collective, arguments.sizes, ranks)
-    for threads in arguments.threads:
+    for threads in arguments.threads if spec == "shm" else ():
         if 2 * ranks <= CORES and threads * ranks <= CORES:
             large = cases(planning.Names(["all_reduce"]), [THREADED_BYTES], ranks)
-            yield ours(f"{OURS}(threads={threads})"), large
+            yield ours(f"shm(threads={threads})"), large
 
 
-def measure(arguments: argparse.Namespace, ranks: int, problems: list[str]) -> Results:
-    planned, measurements = list(turns(arguments, ranks)), list[Measurement]()
+def measure(
+    arguments: argparse.Namespace, link: Link, spec: str, ranks: int, problems: list[str]
+) -> Results:
+    planned, measurements = list(turns(arguments, link, spec, ranks)), list[Measurement]()
+    where = f"{ranks} ranks{' on TCP' * link.is_tcp}"
     for contender, its_cases in planned * arguments.rounds:
-        print(f"{ranks} ranks: {contender.label}", file=sys.stderr, flush=True)
+        print(f"{where}: {contender.label}", file=sys.stderr, flush=True)
         try:
-            measurements += compare.take_turn(contender, its_cases, ranks, arguments.timeout)
-        except compare.ContenderError as error:
-            problems.append(f"at {ranks} ranks, {error}")
+            measurements += take_turn(
+                contender, link, its_cases, ranks, Method(), arguments.timeout
+            )
+        except ContenderError as error:
+            problems.append(f"at {where}, {error}")
     wrong = dict.fromkeys(row.backend for row in measurements if row.wrong)
-    problems += [f"at {ranks} ranks, {label} gave wrong results" for label in wrong]
-    method = dataclasses.asdict(Method()) | {"rounds": arguments.rounds}
+    problems += [f"at {where}, {label} gave wrong results" for label in wrong]
+    method = vars(Method()) | {"rounds": arguments.rounds}
     backends = {contender.label: {"version": contender.version} for contender, _ in planned}
-    return Results(ranks, method, backends, compare.median_of_rounds(measurements))
+    return Results(ranks, method, backends, median_of_rounds(measurements))
 
 
 def times_of(everything: list[Results], threaded: bool) -> Times:
@@ -95,18 +97,18 @@ def labels_of(times: Times) -> list[str]:
     return list(dict.fromkeys(label for row in rows for label in row))
 
 
-def lead(row: dict[str, float]) -> float | None:
-    """Over the fastest peer."""
-    others = [seconds for label, seconds in row.items() if label != OURS]
-    return min(others) / row[OURS] if others and OURS in row else None
+def lead(row: dict[str, float], spec: str) -> float | None:
+    """The fastest peer's time over that of our backend `spec`."""
+    others = [seconds for label, seconds in row.items() if label != spec]
+    return min(others) / row[spec] if others and spec in row else None
 
 
-def time_table(times: Times) -> str:
+def time_table(times: Times, spec: str) -> str:
     labels = labels_of(times)
     rows = [
         [collective, size_text(size), ranks]
         + [row[label] * 1e6 if label in row else None for label in labels]
-        + [lead(row)] * (OURS in labels)
+        + [lead(row, spec)] * (spec in labels)
         for (collective, size), by_ranks in times.items()
         for ranks, row in by_ranks.items()
     ]
@@ -114,11 +116,11 @@ def time_table(times: Times) -> str:
     return tabulate(rows, headers, "github", floatfmt=",.2f", missingval="-")
 
 
-def lead_table(times: Times) -> str:
+def lead_table(times: Times, spec: str) -> str:
     leads: dict[str, dict[int, list[float]]] = {}
     for (collective, _), by_ranks in times.items():
         for ranks, row in by_ranks.items():
-            if ratio := lead(row):
+            if ratio := lead(row, spec):
                 leads.setdefault(collective, {}).setdefault(ranks, []).append(ratio)
     rows = [
         {"collective": collective}
@@ -160,6 +162,7 @@ def listed(parse: Callable[[str], int]) -> Callable[[str], list[int]]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--backend", type=str.lower, choices=DEFAULT_SPECS, help="only this one")
     fitting = ",".join(str(ranks) for ranks in (2, 4, 8, 16) if ranks <= max(CORES, 2))
     for flags, parse, default, text in (
         (["-n", "--ranks"], parse_count, fitting, "sizes of the group"),
@@ -167,7 +170,7 @@ def parse_arguments() -> argparse.Namespace:
         (["--threads"], parse_count, "1,2,4,8", "for a 64 MiB all-reduce, where cores are spare"),
     ):
         parser.add_argument(*flags, type=argument_type(listed(parse)), default=default, help=text)
-    names = argument_type(planning.names("collective", dict.fromkeys(compare.COLLECTIVES, ())))
+    names = argument_type(planning.names("collective", dict.fromkeys(COLLECTIVES, ())))
     parser.add_argument("-C", "--collective", type=names, default="all", help="with commas")
     parser.add_argument("--rounds", type=count, default=1, help="turns for each contender")
     parser.add_argument(
@@ -177,27 +180,34 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def sweep(arguments: argparse.Namespace, link: Link, spec: str, problems: list[str]) -> str:
+    """Times every size of group on one link, saves the files and the plot, and gives the tables."""
+    everything = []
+    for ranks in arguments.ranks:
+        everything.append(results := measure(arguments, link, spec, ranks, problems))
+        results.save(link.file(arguments.output / f"{ranks}-ranks.json"))
+    machine = f"{results.hardware['cpu']} ({CORES} cores), torch {results.versions['torch']}"
+    title = f"{link.title}. {machine}"
+    times, threaded = times_of(everything, False), times_of(everything, True)
+    if not find_spec("matplotlib"):
+        print("There is no plot, since matplotlib is not installed", file=sys.stderr)
+    elif times:
+        draw(times, title, link.file(arguments.output / "scaling.png"))
+    tables = [time_table(each, spec) for each in (times, threaded) if each]
+    legend = f"The lead of {spec} over the fastest peer: geometric mean over the sizes (and worst)"
+    return "\n\n".join([f"## {title}", *tables, legend, lead_table(times, spec)]) + "\n"
+
+
 def main() -> None:
     arguments, problems = parse_arguments(), list[str]()
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot write to {arguments.output}: {error.strerror}") from None
-    everything = []
-    for ranks in arguments.ranks:
-        everything.append(results := measure(arguments, ranks, problems))
-        results.save(arguments.output / f"{ranks}-ranks.json")
-    title = f"{results.hardware['cpu']} ({CORES} cores), torch {results.versions['torch']}"
-    times, threaded = times_of(everything, False), times_of(everything, True)
-    legend = f"The lead of {OURS} over the fastest peer: geometric mean over the sizes (and worst)"
-    parts = [title, *map(time_table, filter(None, (times, threaded))), legend, lead_table(times)]
-    text = "\n\n".join(parts) + "\n"
+    with open_links([arguments.backend] if arguments.backend else []) as links:
+        text = "\n".join(sweep(arguments, link, spec, problems) for link, (spec,) in links)
     (arguments.output / "scaling.md").write_text(text)
     print(text)
-    if not find_spec("matplotlib"):
-        print("There is no plot, since matplotlib is not installed", file=sys.stderr)
-    elif times:
-        draw(times, title, arguments.output / "scaling.png")
     sys.exit("\n".join(problems) or None)
 
 

@@ -1,44 +1,38 @@
-"""What `commbackend run --wrap` adds to a call on torch's Gloo, while no aid is on.
+"""What `commbackend run --wrap` adds to a call on torch's Gloo, once a switch has been off.
 
 Run it as: commbackend run -n 1 --wrap benchmarks/wrap.py
-With one rank there is no network, whose noise would hide the difference.
+Until then it adds nothing, since the call runs none of our code. With one rank there is no network,
+whose noise would hide the difference.
 """
 
-import inspect
+import os
 import statistics
 import timeit
-from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from tabulate import tabulate
 
-# Several pairs of groups, since where a group's threads settle shifts its time by a few percent.
-CALLS, ROUNDS, PAIRS = 20, 200, 12
+import commbackend as cb
+
+CALLS, ROUNDS = 20, 500
 
 
 def main() -> None:
+    assert os.environ.get("COMMBACKEND_RUN") == "wrap", __doc__
     dist.init_process_group("gloo")
-    assert hasattr(dist.group.WORLD, "companion"), __doc__
-    helper = inspect.unwrap(dist.distributed_c10d._new_process_group_helper)
-    tensor, timeout = torch.ones(2), timedelta(minutes=1)
-    pairs = [
-        (
-            helper(1, 0, [], "gloo", dist.HashStore(), f"plain{n}", timeout=timeout)[0],
-            dist.new_group(),
-        )
-        for n in range(PAIRS)
-    ]
+    tensor = torch.ones(2)
 
-    def microseconds(group: Any) -> float:
-        seconds = timeit.timeit(lambda: dist.all_reduce(tensor, group=group), number=CALLS)
-        return seconds / CALLS * 1e6
+    def microseconds() -> float:
+        rounds = timeit.repeat(lambda: dist.all_reduce(tensor), number=CALLS, repeat=ROUNDS)
+        return statistics.median(rounds) / CALLS * 1e6
 
-    rounds = [(microseconds(plain), microseconds(wrapped)) for plain, wrapped in pairs * ROUNDS]
-    columns = [*zip(*rounds, strict=True), [ours - theirs for theirs, ours in rounds]]
-    headers = ["Gloo (us)", "wrapped (us)", "adds (us)"]
-    print(tabulate([map(statistics.median, columns)], headers, floatfmt=".2f"))
+    rows = [("before any switch was off", microseconds())]
+    for label, family in (("switched off", "all_reduce"), ("another family is off", "broadcast")):
+        with cb.comm_off(family):
+            rows.append((label, microseconds()))
+    rows.append(("all is on again", microseconds()))
+    print(tabulate(rows, ["all_reduce", "us"], floatfmt=".1f"))
     dist.destroy_process_group()
 
 

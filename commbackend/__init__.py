@@ -1,162 +1,33 @@
 """A pluggable communication layer for PyTorch."""
 
-from . import functional, recorder
-from ._api.cost import comm_cost
-from ._api.functions import (
-    all_gather,
-    all_gather_coalesced,
-    all_gather_into_tensor,
-    all_gather_object,
-    all_gather_single,
-    all_gather_uneven,
-    all_reduce,
-    all_reduce_coalesced,
-    all_to_all,
-    all_to_all_single,
-    barrier,
-    batch_isend_irecv,
-    broadcast,
-    broadcast_object_list,
-    coalescing_manager,
-    gather,
-    gather_object,
-    inference_all_reduce,
-    irecv,
-    isend,
-    monitored_barrier,
-    recv,
-    recv_object_list,
-    reduce,
-    reduce_scatter,
-    reduce_scatter_coalesced,
-    reduce_scatter_single,
-    reduce_scatter_tensor,
-    scatter,
-    scatter_object_list,
-    send,
-    send_object_list,
-)
-from ._api.groups import (
-    abort,
-    destroy_process_group,
-    get_backend,
-    get_global_rank,
-    get_group_rank,
-    get_local_rank,
-    get_rank,
-    get_world_group,
-    get_world_size,
-    is_initialized,
-    new_group,
-    shrink,
-)
-from ._api.growth import grow, join
-from ._api.mesh import init_device_mesh
-from ._api.process import is_distributed, is_local_main_process, is_main_process, zero_first
-from ._api.replicas import check_replicas
-from ._api.switches import (
-    all_gather_comm_off,
-    all_reduce_comm_off,
-    backward_comm_off,
-    broadcast_comm_off,
-    comm_off,
-    reduce_comm_off,
-    reduce_scatter_comm_off,
-)
-from ._api.world import init
-from ._base.arithmetic import ReduceOp
-from ._base.errors import (
-    BackendUnavailableError,
-    CommError,
-    CommTimeoutError,
-    ConfigError,
-    MismatchError,
-    PeerError,
-    UnsupportedError,
-)
-from ._debug.cost import CommCost
-from ._group.backend import Backend
-from ._ops.transfers import P2POp
-from ._runtime.work import Work
-from ._setup.registry import register_backend
+# The names are loaded on first use. torch imports this package, for `_hook`, while it is itself
+# only half imported, and `commbackend status` must answer without waiting for torch.
+
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Backend",
-    "BackendUnavailableError",
-    "CommCost",
-    "CommError",
-    "CommTimeoutError",
-    "ConfigError",
-    "MismatchError",
-    "P2POp",
-    "PeerError",
-    "ReduceOp",
-    "UnsupportedError",
-    "Work",
-    "abort",
-    "all_gather",
-    "all_gather_coalesced",
-    "all_gather_comm_off",
-    "all_gather_into_tensor",
-    "all_gather_object",
-    "all_gather_single",
-    "all_gather_uneven",
-    "all_reduce",
-    "all_reduce_coalesced",
-    "all_reduce_comm_off",
-    "all_to_all",
-    "all_to_all_single",
-    "backward_comm_off",
-    "barrier",
-    "batch_isend_irecv",
-    "broadcast",
-    "broadcast_comm_off",
-    "broadcast_object_list",
-    "check_replicas",
-    "coalescing_manager",
-    "comm_cost",
-    "comm_off",
-    "destroy_process_group",
-    "functional",
-    "gather",
-    "gather_object",
-    "get_backend",
-    "get_global_rank",
-    "get_group_rank",
-    "get_local_rank",
-    "get_rank",
-    "get_world_group",
-    "get_world_size",
-    "grow",
-    "inference_all_reduce",
-    "init",
-    "init_device_mesh",
-    "irecv",
-    "is_distributed",
-    "is_initialized",
-    "is_local_main_process",
-    "is_main_process",
-    "isend",
-    "join",
-    "monitored_barrier",
-    "new_group",
-    "recorder",
-    "recv",
-    "recv_object_list",
-    "reduce",
-    "reduce_comm_off",
-    "reduce_scatter",
-    "reduce_scatter_coalesced",
-    "reduce_scatter_comm_off",
-    "reduce_scatter_single",
-    "reduce_scatter_tensor",
-    "register_backend",
-    "scatter",
-    "scatter_object_list",
-    "send",
-    "send_object_list",
-    "shrink",
-    "zero_first",
-]
+if TYPE_CHECKING:
+    from ._public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        # `from . import _private` asks here before it imports the submodule.
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module 'commbackend' has no attribute {name!r}")
+        _load()
+        if name not in globals():
+            raise AttributeError(f"module 'commbackend' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        _load()
+        return [*globals()]
+
+    def _load() -> None:
+        public = importlib.import_module("._public", __name__)
+        globals().update({name: getattr(public, name) for name in ["__all__", *public.__all__]})
+        # Python reads a module's attributes sooner without these.
+        globals().pop("__getattr__", None)
+        globals().pop("__dir__", None)

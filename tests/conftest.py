@@ -1,10 +1,18 @@
 """Fixtures that run a function on several ranks, each in a fresh process."""
 
+import importlib
+import os
+
 import pytest
 
 import commbackend as cb
 from commbackend.testing import run_ranks
 from commbackend.testing._launch import launch
+
+# For `make test`: the ranks' fork server then loads the compiler once, and not each rank anew. The
+# other targets leave it out, since before torch 2.14 its import changes how groups are made.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    importlib.import_module("torch._dynamo")
 
 
 @pytest.fixture(params=["shm", "gloo"])

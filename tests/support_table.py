@@ -21,6 +21,7 @@ sys.path += [str(ROOT / "benchmarks"), str(ROOT / "tests" / "backends" / "xla")]
 # Where each backend's results come from, and the hardware that it has never run on.
 BACKENDS = {
     "shm": ("Processes on one host", ""),
+    "ucx": ("TCP on one host", "Separate machines, InfiniBand or RoCE"),
     "gloo": ("Processes on one host", ""),
     "hybrid": ("Two network namespaces", "Separate machines"),
     "mpi": ("Open MPI on one host", "InfiniBand, or any other fabric"),
@@ -54,7 +55,7 @@ The dtypes are {dtypes}. [Testing](testing.md) says what each row checks.
 {claims}## Regenerating this page
 
 `mpi` and `xla` need their own environments, so their results are saved first. The script checks
-`shm`, `gloo` and `hybrid` itself, which needs root for the namespaces.
+`shm`, `ucx`, `gloo` and `hybrid` itself, which needs root for the namespaces.
 
 ```sh
 mpirun -n 3 commbackend check mpi --json mpi.json    # where mpi4py is installed
@@ -83,10 +84,11 @@ def check_here(folder):
         command("hybrid", "--rounds", "1")
 
     command("shm", "-n", "3")
+    command("ucx", "-n", "3", "--rounds", "1")
     command("gloo", "-n", "3", "--rounds", "1")
     with make_hosts(2) as hosts:
         launch(on_hosts, 4, (hosts,), timeout=600)
-    return [folder / f"{name}.json" for name in ("shm", "gloo", "hybrid")]
+    return [folder / f"{name}.json" for name in ("shm", "ucx", "gloo", "hybrid")]
 
 
 def entry(name, report, op):

@@ -97,7 +97,7 @@ class MPIBackend(Backend):
         return dtype in _CARRIED
 
     def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
-        # The framework turns that mean into MPI's own sum.
+        # Declining AVG on floats makes the framework use MPI's SUM, and then divide.
         return dtype in _REDUCED and not (dtype in _FLOATS and op is ReduceOp.AVG)
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:

@@ -48,25 +48,25 @@ class Mailbox:
     def __init__(self, link: Link, matcher: Matcher[_Transfer]) -> None:
         self.link, self._matcher = link, matcher
         self._arriving: dict[int, Envelope] = {}  # by sender, until every piece is claimed
-        self._moving: list[_Transfer] = []
-        self._news = threading.Event()
+        self._in_flight: list[_Transfer] = []
+        self._has_work = threading.Event()
         self._poller: threading.Thread | None = None
 
     def send(self, message: Message) -> Transfer:
         transfer, link = _Transfer(self, message), self.link
         with link.lock:
-            self._open()
+            self._wake_poller()
             transfer.requests = [
                 link.comm.Isend([piece, load().BYTE], message.peer, link.transfer_tag)
                 for piece in (Envelope.pack(message), *messages(message.tensor))
             ]
-            self._moving.append(transfer)
+            self._in_flight.append(transfer)
         return transfer
 
     def receive(self, message: Message) -> Transfer:
         transfer = _Transfer(self, message)
         with self.link.lock:
-            self._open()
+            self._wake_poller()
             if envelope := self._matcher.post(message, transfer):
                 self._accept(envelope, message, transfer)
         return transfer
@@ -80,38 +80,38 @@ class Mailbox:
             try:
                 while message := link.comm.Improbe(mpi.ANY_SOURCE, link.transfer_tag, status):
                     self._take(message, status.source)
-                for transfer in self._moving:
+                for transfer in self._in_flight:
                     transfer.done = mpi.Request.Testall(transfer.requests)
             except mpi.Exception as error:
                 link.raise_alarm()
                 link.broken = f"MPI failed: {error}"
-            self._moving = [transfer for transfer in self._moving if not transfer.done]
+            self._in_flight = [transfer for transfer in self._in_flight if not transfer.done]
 
     def close(self) -> None:
         """Also closes the link."""
         with self.link.lock:
-            idle = not (self._moving or self._arriving or any(self._matcher.envelopes()))
+            idle = not (self._in_flight or self._arriving or any(self._matcher.envelopes()))
             if not idle:
                 keep_forever(self)
             self.link.close(idle)
-        self._news.set()
+        self._has_work.set()
         if self._poller:
             self._poller.join()
 
-    def _open(self) -> None:
+    def _wake_poller(self) -> None:
         if self.link.broken:
             raise ConnectionError(self.link.broken)
-        self._news.set()
+        self._has_work.set()
         if self._poller is None:
             self._poller = threading.Thread(target=self._poll, name="commbackend-mpi", daemon=True)
             self._poller.start()
 
     def _poll(self) -> None:
         while not self.link.broken:
-            self._news.wait()
-            self._news.clear()
+            self._has_work.wait()
+            self._has_work.clear()
             started = time.monotonic()
-            time.sleep(_POLL_SECONDS)  # a caller that waits at once does better alone
+            time.sleep(_POLL_SECONDS)  # a caller that waits at once polls faster without us
             self.advance()
             while self._has_transfers() and not self.link.broken:
                 time.sleep(_POLL_SECONDS)
@@ -120,7 +120,7 @@ class Mailbox:
 
     def _has_transfers(self) -> bool:
         with self.link.lock:
-            return bool(self._moving) or any(self._matcher.receives())
+            return bool(self._in_flight) or any(self._matcher.receives())
 
     def _take(self, piece: Any, sender: int) -> None:
         if envelope := self._arriving.pop(sender, None):
@@ -143,4 +143,4 @@ class Mailbox:
             piece.Irecv([room, load().BYTE])
             for piece, room in zip(envelope.body, messages(transfer.tensor), strict=False)
         ]
-        self._moving.append(transfer)
+        self._in_flight.append(transfer)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import secrets
 import socket
 import time
 from datetime import timedelta
@@ -50,6 +51,14 @@ def _wait_for_everyone(world: Any, timeout: float) -> None:
         pause(waited)
 
 
+def _new_secret() -> dict[str, Any]:
+    """The store's TLS option, unless the user has set their own or this torch has none."""
+    names = ("PSK", "PSK_FILE", "CERT", "KEY", "CA")
+    is_set = any(f"TORCH_TCPSTORE_TLS_{name}" in os.environ for name in names)
+    is_known = "tls_psk" in (TCPStore.__init__.__doc__ or "")
+    return {"tls_psk": secrets.token_hex(32)} if is_known and not is_set else {}
+
+
 def _open_store(world: Any, one_host: bool, timeout: float) -> TCPStore:
     connect = functools.partial(
         TCPStore, timeout=timedelta(seconds=timeout), wait_for_workers=False
@@ -58,13 +67,14 @@ def _open_store(world: Any, one_host: bool, timeout: float) -> TCPStore:
         named = os.environ.get("MASTER_ADDR", "").strip() or socket.gethostname()
         listener = socket.create_server((_LOOPBACK if one_host else "", 0), backlog=world.size)
         port = listener.getsockname()[1]
-        store = connect(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach())
-        world.bcast((_LOOPBACK if one_host else named, port))
+        tls = _new_secret()
+        store = connect(_LOOPBACK, port, is_master=True, master_listen_fd=listener.detach(), **tls)
+        world.bcast((_LOOPBACK if one_host else named, port, tls))
         return store
-    host, port = world.bcast(None)
+    host, port, tls = world.bcast(None)
     try:
         socket.create_connection((host, port), timeout).close()  # the store would keep retrying
-        return connect(host, port)
+        return connect(host, port, **tls)
     except (OSError, RuntimeError) as error:
         end_job_at_exit()
         raise ConfigError(

@@ -1,6 +1,7 @@
-"""The shared-memory backend, for ranks on one Linux host."""
+"""The C++ core, and the shared-memory backend for ranks on one Linux host."""
 
 from ._backend import ShmBackend, simd_levels
 from ._handover import find_hosts
+from ._native import NativeBackend
 
-__all__ = ["ShmBackend", "find_hosts", "simd_levels"]
+__all__ = ["NativeBackend", "ShmBackend", "find_hosts", "simd_levels"]

@@ -11,6 +11,8 @@ MAX_RANKS: int
 MAX_LANES: int
 ANY_SOURCE: int
 CONTROL_BYTES: int
+HAS_UCX: bool
+UCX_EAGER_BYTES: int
 
 def available_memory() -> int: ...
 def carries(dtype: torch.dtype) -> bool: ...
@@ -20,6 +22,11 @@ def cpu_quota() -> tuple[int, float] | None:
 def create_memory_file(size: int, name: str, /) -> int: ...
 def enter_worker() -> None: ...
 def simd_levels() -> list[str]: ...
+def torch_abi(speed: bool) -> dict[str, bool]:
+    """Turns the uses of torch's internals that serve only speed on or off. They start off.
+
+    It returns the name of each use, and whether it is now made: one whose probe fails is not.
+    """
 
 class Route(enum.Enum):
     auto = 0
@@ -52,11 +59,6 @@ class Heap:
 class HeapBlock:
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
-class Pin:
-    """While it lives, the tensor's memory stays allocated, even if its storage is resized."""
-
-    def __init__(self, tensor: Tensor, /) -> None: ...
-
 class Pending:
     """An async collective, a coalescing block or a transfer. It keeps its tensors alive.
 
@@ -69,6 +71,9 @@ class Pending:
     def source(self) -> int | None:
         """The global rank of a finished receive's sender."""
     @property
+    def group_peer(self) -> int | None:
+        """The group rank that a transfer names."""
+    @property
     def group_source(self) -> int | None: ...
     def result(self) -> list[Tensor]:
         """The outputs, or the inputs if there are none."""
@@ -79,7 +84,23 @@ class Pending:
     def hurry(self) -> None:
         """Has the core's thread run it now, for a caller that may never wait."""
 
-class Group:
+class BaseGroup:
+    """A group on any transport. Each transport has a subclass that builds it."""
+
+    def run(self, op: str, /, *arguments: Any) -> None:
+        """A blocking collective, with the arguments of its entry less `async_op`."""
+    def start(
+        self, is_send: bool, tensor: Tensor, peer: int, tag: int, at_most: bool, /
+    ) -> Pending: ...
+    def skip(self) -> None: ...
+    def set_timeout(self, seconds: float, /) -> None: ...
+    def dead_ranks(self) -> list[int]: ...
+    def abort(self, kind: type[CommError], message: str, ranks: Sequence[int], /) -> None: ...
+    def close(self) -> None: ...
+
+class Group(BaseGroup):
+    """A group on shared memory."""
+
     def __init__(
         self,
         memory: Mapping,
@@ -94,29 +115,65 @@ class Group:
         heap: Heap | None,
         /,
     ) -> None: ...
-    def all_reduce(self, tensor: Any, op: Any, /) -> bool: ...
-    def all_reduce_coalesced(self, tensors: Any, op: Any, /) -> bool: ...
-    def broadcast(self, tensor: Any, global_root: Any, /) -> bool: ...
-    def all_gather_single(self, output: Any, input: Any, /) -> bool: ...
-    def reduce_scatter_single(self, output: Any, input: Any, op: Any, /) -> bool: ...
-    def all_to_all_single(self, output: Any, input: Any, /) -> bool: ...
-    def run(self, op: str, /, *arguments: Any) -> None:
-        """A blocking collective, with the arguments of its entry less `async_op`."""
-    def start(
-        self, is_send: bool, tensor: Tensor, peer: int, tag: int, at_most: bool, /
-    ) -> Pending: ...
-    def skip(self) -> None: ...
     def allocate(self, size: int, /) -> HeapBlock | None: ...
-    def set_timeout(self, seconds: float, /) -> None: ...
     def add_symmetric(self, mapping: Mapping, /) -> None: ...
-    def dead_ranks(self) -> list[int]: ...
-    def abort(self, kind: type[CommError], message: str, ranks: Sequence[int], /) -> None: ...
-    def close(self) -> None: ...
+
+class UcxLibrary:
+    def __init__(self, file: str, symbol_prefix: str, /) -> None: ...
+    @property
+    def path(self) -> str: ...
+    @property
+    def version(self) -> str: ...
+
+class UcxWorker:
+    """The process's worker with these settings. A new one reads them from the environment."""
+
+    def __init__(self, library: UcxLibrary, settings: str, cpus: Sequence[int], /) -> None: ...
+    @staticmethod
+    def is_lost_to_fork() -> bool: ...
+    @property
+    def contact(self) -> bytes: ...
+
+class UcxGroup(BaseGroup):
+    def __init__(
+        self,
+        worker: UcxWorker,
+        contacts_and_tokens: Sequence[tuple[bytes, int]],
+        rank: int,
+        ranks: Sequence[int],
+        name: str,
+        timeout: float,
+        crowded: bool,
+        cpus: Sequence[int],
+        cores: float,
+        /,
+    ) -> None: ...
+    def connect(self) -> None:
+        """Once every rank has made its group: raises a CommError unless they reach each other."""
+    def sent(self) -> tuple[int, int]:
+        """The frames and bytes that this rank has sent."""
+
+class HybridGroup(BaseGroup):
+    """It takes over the transports of the two groups, on which nobody else may make calls."""
+
+    def __init__(
+        self,
+        host: Group,
+        network: UcxGroup,
+        board: Mapping,
+        ranks_by_host: Sequence[Sequence[int]],
+        rank: int,
+        reproducible: bool,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def board_bytes(ranks_by_host: Sequence[Sequence[int]], /) -> tuple[int, int]:
+        """The size of a rank's region of `board`, and how much of it must be reserved at once."""
 
 class NativePath:
     """Takes a call's raw arguments before the framework does, and looks the same to the peers."""
 
-    def __init__(self, group: Group, /) -> None: ...
+    def __init__(self, group: BaseGroup, /) -> None: ...
     def attach(self, blocks: dict[Any, Any], handle: type, /) -> None:
         """`blocks` holds the process's open coalescing blocks.
 
@@ -155,26 +212,30 @@ class NativePath:
             recv_at_most: as recv, but it also takes fewer bytes or another dtype
             start_transfers([(op, tensor, tag, peer, group_peer), ...]) -> handles: all or none
             batch_isend_irecv(p2p_op_list, group): the same, for our P2POps that name it or None
-            all_gather_bytes(frame) -> list[bytes]: an all_gather_single of uint8, never off
+            all_gather_bytes(frame, name) -> list[bytes]: an all_gather_single of uint8, never off
         """
     @staticmethod
     def c10d_method(
-        name: str, general: Callable[..., Any], bridge: Any, handle: type, done: Any, /
+        name: str, general: Callable[..., Any], bridge: Any, handle: type, finished: type, /
     ) -> Callable[..., Any] | None:
         """The process group's method of that name, if there is one for this torch.
 
-        It runs the entry that `bridge.state.gate` holds, and returns `done` or a `handle`, which is
-        a subclass of torch's Work, with `_pending` and `_bridge` set. A handle that nobody holds
-        any more is used again. It shows an async all-reduce of one number to `bridge.keep_count`.
+        It runs the entry that `bridge.state.gate` holds. It returns `finished()` for a blocking
+        call, and else `handle()` with `_pending` and `_bridge` set.
         It passes on to `general` what that entry does not take, any call with a timeout or under
-        the profiler, and an async one while `bridge.batch` is not None.
+        the profiler, an async one while `bridge.batch` is not None, and an async all-reduce of
+        shape (1,).
         """
+    def is_idle(self) -> bool:
+        """Whether `drain` would not block."""
     def drain(self) -> None:
         """Finishes the async collectives. It does not raise their failure."""
     def settle(self, start: int, end: int, writes: bool, /) -> None:
         """The same, up to the last one that writes to these addresses, or with `writes`, reads."""
     def waits(self) -> list[tuple[str, float, list[int]]]:
         """Each call that sleeps until a peer comes, its seconds, and the absent group ranks."""
+    def seconds_waited(self) -> float:
+        """The time that all its collectives so far have spent waiting for peers."""
     def open_block(self) -> None:
         """While `blocks` has one entry, this thread's blocking collectives are now queued."""
     def take_block(self) -> list[tuple[str, tuple[Any, ...]]]:

@@ -5,10 +5,9 @@ import ctypes
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TypedDict
+from typing import Literal, TypedDict
 
-import torch
-
+from commbackend._base import torch_internals as internals
 from commbackend.plugin import parse_size
 
 _CPUS = Path("/sys/devices/system/cpu")
@@ -71,11 +70,25 @@ def core_shares(
     ]
 
 
+def cores_of(placements: Sequence[Placement], cpus: Literal["cpus", "all_cpus"]) -> list[float]:
+    return core_shares([each[cpus] for each in placements], [each["quota"] for each in placements])
+
+
+def is_crowded(placements: Sequence[Placement]) -> bool:
+    """Whether these ranks of one host outnumber their cores."""
+    return min(cores_of(placements, "cpus")) < 0.99
+
+
+def kernel_id() -> str:
+    """Equal in all processes on one running kernel. Empty if Linux hides it."""
+    return _read(Path("/proc/sys/kernel/random/boot_id"))
+
+
 def _openmp_cpus() -> set[int]:
     """Under OMP_PROC_BIND, torch's OpenMP has bound this thread to the first of its places."""
     cpus: set[int] = set()
     try:
-        runtime = ctypes.CDLL(torch._C.__file__)
+        runtime = internals.library()
         for index in range(runtime.omp_get_num_places() if runtime.omp_get_proc_bind() else 0):
             ids = (ctypes.c_int * runtime.omp_get_place_num_procs(index))()
             runtime.omp_get_place_proc_ids(index, ids)

@@ -1,19 +1,22 @@
 """Settles a group's options: what users set, and the rest from the caches and the cores."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from commbackend import Backend, ConfigError
 from commbackend.plugin import one_of, parse_count, parse_size
 
-from ._machine import Placement, core_shares
+from ._machine import Placement, cores_of, is_crowded
 
 KIB, MIB = 1 << 10, 1 << 20
 _LINE = 64
+# Reasoned: no machine with spare cores has timed it.
 _MOST_DEFAULT_THREADS = 4
 _MOST_DEFAULT_STAGING = 32 * MIB  # of all ranks together
 # A virtual machine reports the L3 cache of the whole socket, of which its neighbours use most.
+# Where it reported 300 MiB, this cap halved the time of a 64 MiB all-gather.
 _MOST_DEFAULT_STREAM = 16 * MIB
+# Above this, ranks read a summary of each domain's flags. Reasoned from counts of cache lines.
 _MOST_FLAT_RANKS = 16
 _LEAST_BYTES = {"buffer": 0, "chunk": _LINE, "one_shot": 0, "stream": 0, "lane": _LINE}
 
@@ -51,14 +54,14 @@ def agree(
             raise ConfigError(f"shm option {name!r} must be from {least} bytes to 256 TiB")
     if tuning["simd"] not in simd_levels:
         raise ConfigError(f"this CPU lacks {tuning['simd']}; it has {', '.join(simd_levels)}")
-    return tuning, crowded, _cores(placements, "all_cpus")[group.rank]
+    return tuning, crowded, cores_of(placements, "all_cpus")[group.rank]
 
 
 def settle(
     options: Mapping[str, Any], thread_wishes: Sequence[int | None], placements: Sequence[Placement]
 ) -> tuple[dict[str, Any], bool]:
-    size, shares = len(placements), _cores(placements, "all_cpus")
-    crowded = min(_cores(placements, "cpus")) < 0.99
+    size, shares = len(placements), cores_of(placements, "all_cpus")
+    crowded = is_crowded(placements)
     # The slowest rank sets the pace, so the others gain nothing from having more threads than it.
     threads = min(
         wish or min(max(int(share) // each["threads_per_core"] // 2, 1), _MOST_DEFAULT_THREADS)
@@ -67,7 +70,9 @@ def settle(
 
     # Two buffers and the tensor's own chunks share the L2 cache, so the more peers a buffer holds
     # a chunk for, the smaller each is. Ranks that take turns on a core lose that cache at each
-    # switch anyway, and do better with fewer, longer steps.
+    # switch anyway, and do better with fewer, longer steps. The chunk sizes and the one-shot limit
+    # were measured with two ranks. For many ranks only one core's copying was, without the extra
+    # rounds of flags that smaller buffers need.
     level2 = placements[0]["level2"]
     chunk = 256 * KIB if crowded else min(max(level2 // 4, 64 * KIB), 256 * KIB)
     wanted = size * chunk if crowded else max(2 * chunk, 256 * KIB)
@@ -103,10 +108,6 @@ def settle(
         "domains": [] if options.get("domains") == 1 else numbers,
     }
     return tuning, crowded
-
-
-def _cores(placements: Sequence[Placement], cpus: Literal["cpus", "all_cpus"]) -> list[float]:
-    return core_shares([each[cpus] for each in placements], [each["quota"] for each in placements])
 
 
 def _common_options(group: Backend, given: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from commbackend import BackendUnavailableError, ReduceOp
+from commbackend._base import torch_internals as internals
 
 from ._streamed import EXACT_OPS, AcceleratorBackend
 
@@ -40,6 +41,10 @@ class TorchNCCLBackend(AcceleratorBackend):
         version = ".".join(map(str, torch.cuda.nccl.version()))
         return {"nccl": version, "devices": str(torch.cuda.device_count())}
 
+    def do_connect(self) -> None:
+        self._groups_collectives = not _is_nccl2()  # which groups only sends and receives
+        super().do_connect()
+
     def do_empty(self, count: int, dtype: torch.dtype) -> Tensor:
         """Memory that is registered with the communicator, where the GPUs can multicast to it."""
         if not count or not self._group.supports_tensor_alloc(self.device):
@@ -47,10 +52,12 @@ class TorchNCCLBackend(AcceleratorBackend):
         tensor: Tensor = self._group.allocate_tensor(count, dtype=dtype, device=self.device)
         return tensor
 
-    def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def _create_group(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, **settings: Any
+    ) -> Any:
         kind: Any = dist.ProcessGroupNCCL
-        arguments = [store, rank, size, _settings(self, kind.Options, timeout)]
-        if kind is getattr(c10d, "ProcessGroupNCCL2", None):
+        arguments = [store, rank, size, _options(self, kind.Options, timeout, settings)]
+        if _is_nccl2():
             arguments.append(self.device)
         group = kind(*arguments)
         group.eager_connect_single_device(self.device)
@@ -84,19 +91,31 @@ class TorchXCCLBackend(AcceleratorBackend):
                 raise BackendUnavailableError(f"xccl is unavailable: {text}") from error
         super().do_connect()
 
-    def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def _create_group(
+        self, store: dist.Store, rank: int, size: int, timeout: timedelta, **settings: Any
+    ) -> Any:
         kind: Any = c10d.ProcessGroupXCCL
         if not hasattr(kind, "Options"):  # torch 2.8
             return kind(store, rank, size)
-        return kind(store, rank, size, _settings(self, kind.Options, timeout))
+        return kind(store, rank, size, _options(self, kind.Options, timeout, settings))
 
 
-def _settings(backend: AcceleratorBackend, kind: type, timeout: timedelta) -> Any:
+def _is_nccl2() -> bool:
+    """Whether torch's NCCL backend is the implementation that replaced the first one in 2.16."""
+    return dist.ProcessGroupNCCL is getattr(c10d, "ProcessGroupNCCL2", None)
+
+
+def _options(
+    backend: AcceleratorBackend, kind: type, timeout: timedelta, settings: Mapping[str, Any]
+) -> Any:
     """The program's `pg_options`, unless they are meant for another device's backend."""
     given = backend.options.get("pg_options")
-    settings: Any = copy.copy(given) if isinstance(given, kind) else kind()
-    settings._timeout = timeout
-    return settings
+    options: Any = copy.copy(given) if isinstance(given, kind) else kind()
+    internals.set_timeout_option(options, timeout)
+    for name, value in settings.items():
+        if hasattr(options, name):  # XCCL's have gained their fields one release after another
+            setattr(options, name, value)
+    return options
 
 
 def _ipex_version() -> str | None:

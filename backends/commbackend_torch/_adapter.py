@@ -52,10 +52,10 @@ class TorchBackend(Backend):
         return dtype in INTEGERS and op in self._integer_ops
 
     def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:
-        self._run(self._group.allreduce, [tensor], options(c10d.AllreduceOptions, op))
+        self._run(self._group.allreduce, [tensor], self._reducing(c10d.AllreduceOptions, op))
 
     def do_reduce(self, tensor: Tensor, op: ReduceOp, root: int) -> None:
-        self._run(self._group.reduce, [tensor], options(c10d.ReduceOptions, op, root))
+        self._run(self._group.reduce, [tensor], self._reducing(c10d.ReduceOptions, op, root))
 
     def do_broadcast(self, tensor: Tensor, root: int) -> None:
         self._run(self._group.broadcast, [tensor], options(c10d.BroadcastOptions, root=root))
@@ -67,6 +67,10 @@ class TorchBackend(Backend):
     def do_all_to_all_single(self, output: Tensor, input: Tensor) -> None:
         start = self._method("all_to_all_single", "alltoall_base")
         self._run(start, output, input, [], [], options(c10d.AllToAllOptions))
+
+    def _reducing(self, kind: Callable[[], Any], op: ReduceOp, root: int | None = None) -> Any:
+        """The options of a reduction."""
+        return options(kind, op, root)
 
     def _new_group(self, name: str, rank: int, size: int) -> Any:
         store, timeout = PrefixStore(name, self.store), timedelta(seconds=self.timeout)

@@ -1,9 +1,7 @@
 """Gloo: CPU tensors over TCP, on any number of hosts."""
 
 import ctypes
-import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import wait
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -13,17 +11,20 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from commbackend import Backend, BackendUnavailableError, CommError, ConfigError, ReduceOp
-from commbackend.plugin import COLLECTIVE_TAG, Matcher, Message, Transfer, parse_bool
+from commbackend._base import torch_internals as internals
+from commbackend.plugin import COLLECTIVE_TAG, Matcher, Message, Transfer, find_route, parse_bool
 
 from ._adapter import FLOATS, INTEGERS, TorchBackend, options, translate
+from ._gloo_connect import Attempt
 from ._gloo_handshake import Handshake
 from ._gloo_links import COLLECTIVES_TAG, GlooTransfer, Links
 from ._gloo_mailbox import Mailbox
-from ._gloo_threads import WaitQueue, in_background
+from ._gloo_threads import WaitQueue
 
 # Where Gloo needs a scratch copy of a tensor, it is given no more than this.
 _SCRATCH_BYTES = 8 << 20
-_CONNECT_SECONDS, _CONNECT_ROUND_SECONDS = 15, 1.0
+_GLOO_SECONDS = 15
+_CONNECT_ROUNDS, _CONNECT_ROUND_SECONDS = 8, 1.0
 # Gloo is given these as bytes. They keep their dtypes until then, so that a receive can compare.
 _AS_BYTES = (
     *(torch.bool, torch.int16, torch.uint16, torch.uint32, torch.uint64),
@@ -60,13 +61,7 @@ class TorchGlooBackend(TorchBackend):
 
     def do_connect(self) -> None:
         # Made first, while the peers can still be told that an interface is wrong.
-        gloo: Any = dist.ProcessGroupGloo
-        names = filter(None, os.environ.get("GLOO_SOCKET_IFNAME", "").split(","))
-        try:
-            self._devices = [gloo.create_device(interface=name) for name in names]
-            self._devices = self._devices or [gloo.create_default_device()]
-        except RuntimeError as error:
-            raise self._unreachable(error) from error
+        self._devices = self._create_devices()
         self._compares = self.options.get("compare", True)
         if len(set(choices := self.share(self._compares))) > 1:
             off = [rank for rank, on in zip(self.ranks, choices, strict=True) if not on]
@@ -91,6 +86,7 @@ class TorchGlooBackend(TorchBackend):
             if links.abandoned is not None and not links.abandoned.is_completed():
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))  # never destructed
         self._group = self._links = self._mailbox = None
+        self._devices = []
 
     def dead_ranks(self) -> Sequence[int]:
         return links.dead_peers() if (links := self._links) else ()
@@ -177,32 +173,51 @@ class TorchGlooBackend(TorchBackend):
         start = self._method("all_to_all_single", "alltoall_base")
         self._run(start, inbox, outbox, *split_sizes, options(c10d.AllToAllOptions))
 
-    def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    def _create_devices(self) -> list[Any]:
+        """Each one listens on its address for as long as the group lives."""
         gloo: Any = dist.ProcessGroupGloo
-        settings = gloo._Options()
-        settings._devices, settings._threads = self._devices, 2 * len(self._devices)
-        # Every rank is ready by now, and waiting in the store for a dead one blocks the store.
-        settings._timeout = min(timeout, timedelta(seconds=_CONNECT_SECONDS + size / 2))
-        self._devices = []
-        # On a thread: Gloo waits five timeouts for a peer that has died, and ignores Ctrl-C.
-        attempt = in_background("gloo-connect", lambda: gloo(store, rank, size, settings))
-        while True:
-            wait([attempt], _CONNECT_ROUND_SECONDS)
-            # This names a rank that is lost or stopped, which is no fault of the network's.
-            if all(self.share(attempt.done())):
-                break
+        self._route = route = find_route(self, "GLOO_SOCKET_IFNAME")
         try:
-            group = attempt.result()
+            if route.address:
+                return [gloo.create_device(hostname=route.address)]
+            named = [gloo.create_device(interface=name) for name in route.interfaces]
+            return named or [gloo.create_default_device()]
         except RuntimeError as error:
             raise self._unreachable(error) from error
-        group._set_default_timeout(timeout)
-        return group
+
+    def _create_group(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+        # Every rank is ready by now, and waiting in the store for a dead one blocks the store.
+        seconds = min(timeout.total_seconds(), _GLOO_SECONDS + size / 2)
+        attempt = Attempt(self._connector(store, rank, size, seconds), seconds)
+        for _ in range(_CONNECT_ROUNDS + size // 2):
+            # This names a rank that is lost or stopped, which is no fault of the network's.
+            have_ended = self.share(attempt.ends_within(_CONNECT_ROUND_SECONDS))
+            if all(have_ended):
+                break
+        stuck = [peer for peer, ended in zip(self.ranks, have_ended, strict=True) if not ended]
+        self._route.require_reached(stuck if self.ranks[rank] in stuck else [])
+        if attempt.failure:
+            raise self._unreachable(RuntimeError(attempt.failure))
+        internals.default_timeout_setter(attempt.group)(timeout)
+        return attempt.group
+
+    def _connector(
+        self, store: dist.Store, rank: int, size: int, seconds: float
+    ) -> Callable[[], Any]:
+        """It takes over the devices."""
+        gloo: Any = dist.ProcessGroupGloo
+        settings = internals.GlooOptions()
+        internals.set_gloo_devices(settings, self._devices)
+        internals.set_gloo_threads(settings, 2 * len(self._devices))
+        internals.set_timeout_option(settings, timedelta(seconds=seconds))
+        self._devices = []
+        return lambda: gloo(store, rank, size, settings)
 
     def _unreachable(self, error: RuntimeError) -> CommError:
-        me = self.ranks[self.rank]
+        me, place = self.ranks[self.rank], self._route.address or ", ".join(self._route.interfaces)
         return BackendUnavailableError(
-            f"gloo cannot connect rank {me}: {translate(error)}. "
-            "Set GLOO_SOCKET_IFNAME to a network interface that reaches every rank",
+            f"gloo cannot connect rank {me} at {place or 'the address of its host name'}: "
+            f"{translate(error)}. The option interface= or GLOO_SOCKET_IFNAME picks another",
             [me],
         )
 

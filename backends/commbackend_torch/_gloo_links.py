@@ -160,7 +160,8 @@ class Links:
                 self._group.recv([_byte()], peer, _FIRST_UNANSWERED_TAG)
             except RuntimeError:
                 closed.append(peer)
-        return closed
+        # One that gave up has only passed on a failure.
+        return [peer for peer in closed if self._lifelines[peer].word != _GAVE_UP] or closed
 
 
 class GlooTransfer(Transfer):
@@ -208,14 +209,19 @@ class _Lifeline:
         #: When it was seen that the peer had died or given up.
         self.broke_at: float | None = None
 
+    @property
+    def word(self) -> int:
+        """_DIED until the peer has said anything."""
+        return memory(self._word)[0]
+
     def await_end(self) -> int:
         """Blocks until the peer is gone, and returns its word."""
         with self._lock:
             if self._work is not None:
                 self._waiters.completes(self._work)
                 self._work = None
-                self.broke_at = None if memory(self._word)[0] == _LEFT else time.monotonic()
-        return memory(self._word)[0]
+                self.broke_at = None if self.word == _LEFT else time.monotonic()
+        return self.word
 
 
 def lost(peers: Sequence[int], text: str = "the connection has closed") -> ConnectionError:

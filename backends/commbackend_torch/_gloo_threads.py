@@ -5,49 +5,16 @@ every connection of its context.
 """
 
 import collections
-import contextlib
-import ctypes
 import queue
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
-import torch
+from commbackend._base import torch_internals as internals
 
 _FOREVER = timedelta(days=3650)
-_VTABLE_HEADER_BYTES = 2 * ctypes.sizeof(ctypes.c_void_p)
-
-
-def _abort_wait(work: Any) -> None:
-    """Ends a wait for a transfer. A closed connection wakes none that is half done.
-
-    torch has the method in C++ only. The object's vtable proves its class before it is called.
-    """
-    pointer = ctypes.c_void_p.from_address
-    transfer = pointer(id(work) + object.__basicsize__)  # a pybind11 instance's first field
-    library = ctypes.CDLL(torch._C.__file__)
-    for name in ("N4c10d16ProcessGroupGloo8SendWork", "N4c10d16ProcessGroupGloo8RecvWork"):
-        with contextlib.suppress(ValueError, AttributeError):  # not exported: the thread stays
-            vtable = ctypes.addressof(ctypes.c_void_p.in_dll(library, f"_ZTV{name}E"))
-            if transfer.value and pointer(transfer.value).value == vtable + _VTABLE_HEADER_BYTES:
-                library[f"_Z{name}5abortEv"](transfer)
-
-
-def in_background(name: str, job: Callable[[], Any]) -> "Future[Any]":
-    """On a thread that does not hold up the exit, if the caller gives up on it."""
-    future: Future[Any] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
-    return future
 
 
 class Waiters:
@@ -85,7 +52,7 @@ class Waiters:
     def close(self) -> None:
         self._is_closed = True
         for work in [*self._awaited.values()]:
-            _abort_wait(work)
+            internals.abort_gloo_transfer(work)
         # A thread that returns from Gloo while Python shuts down aborts the process.
         deadline = time.monotonic() + 0.5
         for _ in self._threads:

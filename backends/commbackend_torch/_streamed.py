@@ -1,9 +1,11 @@
 """What NCCL and XCCL share. Calls are put on the current stream, and the host goes on."""
 
+import abc
 import contextlib
 import functools
 import itertools
 import os
+import secrets
 import sys
 import threading
 import time
@@ -14,10 +16,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.distributed import PrefixStore
+from torch.distributed import PrefixStore, Store, Work
 from torch.distributed import distributed_c10d as c10d
 
 from commbackend import CommError, ReduceOp
+from commbackend._base import torch_internals as internals
 from commbackend.plugin import Message, Transfer, parse_bool
 
 from ._adapter import TorchBackend, options, translate
@@ -31,10 +34,18 @@ _WATCHDOG_MARGIN_SECONDS = 5.0
 # How long a rank that may be failing waits for its calls and its peers before it aborts.
 _EXIT_GRACE_SECONDS = 5.0
 
+# The primitives that are one call on torch's process group, with nothing to do after it.
+_WHOLE = {
+    *("do_all_reduce", "do_reduce", "do_reduce_scatter", "do_reduce_scatter_list"),
+    *("do_broadcast", "do_gather", "do_scatter", "do_all_gather", "do_all_gather_list"),
+    *("do_all_to_all", "do_all_to_all_single"),
+}
+
 
 class _Mode(threading.local):
     host_waits = False
     fusing = False  # within a grouped call, only the whole has a work to wait for
+    started: list[Work] | None = None  # within `do_start`, which returns the call's work
 
 
 class AcceleratorBackend(TorchBackend):
@@ -52,6 +63,14 @@ class AcceleratorBackend(TorchBackend):
     }
     _float_ops: ClassVar[tuple[ReduceOp, ...]] = EXACT_OPS
     _integer_ops = EXACT_OPS
+    #: Whether collectives in a coalescing window become one launch. If not, they are packed.
+    _groups_collectives = False
+
+    @abc.abstractmethod
+    def _create_group(
+        self, store: Store, rank: int, size: int, timeout: timedelta, **settings: Any
+    ) -> Any:
+        """`settings` are fields of the process group's options."""
 
     def do_connect(self) -> None:
         self._collectives = Communicator(PrefixStore("group", self.store), self.rank, self.size)
@@ -61,6 +80,7 @@ class AcceleratorBackend(TorchBackend):
         self._mode = _Mode()
         self._blocking_wait = parse_bool(os.environ.get("TORCH_NCCL_BLOCKING_WAIT") or "0")
         self.device = self._bind_device()
+        self._unique_name = f"commbackend-{self.share(secrets.token_hex(4))[0]}"
         if "device_id" in self.options:  # to torch, that asks for a communicator now
             self._open(self._collectives)
 
@@ -79,7 +99,7 @@ class AcceleratorBackend(TorchBackend):
 
     def do_set_timeout(self, seconds: float) -> None:
         for group in [each.group for each in self._communicators() if each.group is not None]:
-            setter = getattr(group, "set_timeout", None) or group._set_default_timeout
+            setter = getattr(group, "set_timeout", None) or internals.default_timeout_setter(group)
             setter(self._watchdog_timeout())
 
     def do_abort(self, cause: CommError) -> None:
@@ -116,26 +136,65 @@ class AcceleratorBackend(TorchBackend):
             started = {peer: self._exchange(peer, list(batch)) for peer, batch in by_peer}
         return [started[peer_of(message)] for message in messages]
 
+    def do_start(self, primitive: str, *arguments: Any) -> Work | None:
+        is_grouped = self._groups_collectives and primitive.endswith("_coalesced")
+        is_uneven = primitive == "do_reduce_scatter_list" and not _is_even(*arguments[:2])
+        if self._blocking_wait or is_uneven or not (is_grouped or primitive in _WHOLE):
+            return None
+        started: list[Work] = []
+        self._mode.started = started
+        try:
+            getattr(self, primitive)(*arguments)
+        finally:
+            self._mode.started = None
+        (work,) = started
+        return work
+
+    def do_all_gather_list(self, outputs: Sequence[Tensor], input: Tensor) -> None:
+        if not _is_even(input, outputs):
+            return self.do_all_to_all(outputs, [input] * self.size)
+        self._run(self._group.allgather, [outputs], [input], options(c10d.AllgatherOptions))
+
+    def do_reduce_scatter_list(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp
+    ) -> None:
+        if not _is_even(output, inputs):
+            return super().do_reduce_scatter_list(output, inputs, op)
+        settings = self._reducing(c10d.ReduceScatterOptions, op)
+        self._run(self._group.reduce_scatter, [output], [inputs], settings)
+
     def do_all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._run(self._group.alltoall, outputs, inputs, options(c10d.AllToAllOptions))
 
     def do_reduce_scatter(self, output: Tensor, input: Tensor, op: ReduceOp) -> None:
         start = self._method("reduce_scatter_single", "_reduce_scatter_base")
-        self._run(start, output, input, options(c10d.ReduceScatterOptions, op))
+        self._run(start, output, input, self._reducing(c10d.ReduceScatterOptions, op))
 
     def do_all_reduce_coalesced(self, tensors: Sequence[Tensor], op: ReduceOp) -> None:
+        if not self._groups_collectives:
+            return super().do_all_reduce_coalesced(tensors, op)
         self._fused(self.do_all_reduce, tensors, [op] * len(tensors))
 
     def do_broadcast_coalesced(self, tensors: Sequence[Tensor], root: int) -> None:
+        if not self._groups_collectives:
+            return super().do_broadcast_coalesced(tensors, root)
         self._fused(self.do_broadcast, tensors, [root] * len(tensors))
 
     def do_all_gather_coalesced(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+        if not self._groups_collectives:
+            return super().do_all_gather_coalesced(outputs, inputs)
         self._fused(self.do_all_gather, outputs, inputs)
 
     def do_reduce_scatter_coalesced(
         self, outputs: Sequence[Tensor], inputs: Sequence[Tensor], op: ReduceOp
     ) -> None:
+        if not self._groups_collectives:
+            return super().do_reduce_scatter_coalesced(outputs, inputs, op)
         self._fused(self.do_reduce_scatter, outputs, inputs, [op] * len(inputs))
+
+    def _reducing(self, kind: Callable[[], Any], op: ReduceOp, root: int | None = None) -> Any:
+        # Before 2.29.7, NCCL's AVG in a group of one can leave the last elements unwritten.
+        return options(kind, ReduceOp.SUM if op is ReduceOp.AVG and self.size == 1 else op, root)
 
     def _bind_device(self) -> torch.device:
         return bind_device(self)
@@ -148,10 +207,25 @@ class AcceleratorBackend(TorchBackend):
 
     def _open(self, communicator: Communicator) -> Any:
         if communicator.group is None:
-            create = functools.partial(self._create_group, timeout=self._watchdog_timeout())
+            settings, timeout = self._settings_of(communicator), self._watchdog_timeout()
+            create = functools.partial(self._create_group, timeout=timeout, **settings)
             with _translated():
                 communicator.connect(create, self.timeout)
         return communicator.group
+
+    def _settings_of(self, communicator: Communicator) -> dict[str, Any]:
+        if not isinstance(communicator, _Pair):
+            # torch's symmetric memory finds a communicator by the name of torch's group.
+            name = self.options.get("group_name", self._unique_name)
+            return {"group_name": name, "global_ranks_in_group": [*self.ranks]}
+        ranks = [self.ranks[member] for member in communicator.members]
+        # A pending receive holds up its stream. torch takes that from a pool of 32, which
+        # `Future.then` goes through in turn, but the streams of high priority are another pool.
+        return {
+            "group_name": f"{self._unique_name}:{ranks[0]}:{ranks[1]}",
+            "global_ranks_in_group": ranks,
+            "is_high_priority_stream": True,
+        }
 
     def _abort_unless_all_leave(self, communicators: Sequence[Communicator]) -> None:
         runtime = torch.get_device_module(self.device)
@@ -169,13 +243,17 @@ class AcceleratorBackend(TorchBackend):
         mode = self._mode
         self._collectives.captured |= _is_capturing()
         # Only an async call has a work to poll, and torch's watchdog sees no other grouped call.
-        if mode.fusing or mode.host_waits or self._blocking_wait:
+        if mode.fusing or mode.started is not None or mode.host_waits or self._blocking_wait:
             arguments = (*arguments[:-1], _asynchronous(arguments[-1]))
         super()._run(start, *arguments)
 
     def _wait(self, work: Any) -> None:
-        if not self._mode.fusing:
+        if self._mode.fusing:
+            return
+        if self._mode.started is None:
             self._finish(self._collectives, work)
+        else:
+            self._mode.started.append(work)
 
     def _finish(self, communicator: Communicator, work: Any) -> None:
         if self._mode.host_waits or self._blocking_wait:
@@ -200,7 +278,7 @@ class AcceleratorBackend(TorchBackend):
         if peer not in self._pairs:
             low, high = sorted((self.rank, peer))
             store = PrefixStore(f"pair/{low}/{high}", self.store)
-            self._pairs[peer] = pair = _Pair(store, int(self.rank == high))
+            self._pairs[peer] = pair = _Pair(store, (low, high), self.rank)
             self._collectives.raise_if_aborted()  # an abort may have missed the new pair
             self._open(pair)
             pair.greet(self.device)
@@ -211,8 +289,10 @@ class AcceleratorBackend(TorchBackend):
 
 
 class _Pair(Communicator):
-    def __init__(self, store: PrefixStore, rank: int) -> None:
-        super().__init__(store, rank, 2)
+    def __init__(self, store: PrefixStore, members: tuple[int, int], me: int) -> None:
+        """`members` and `me` are ranks in the whole group."""
+        super().__init__(store, members.index(me), 2)
+        self.members = members
         self.transfers: weakref.WeakSet[_StreamTransfer] = weakref.WeakSet()
 
     def greet(self, device: torch.device) -> None:
@@ -248,17 +328,21 @@ class _StreamTransfer(Transfer):
         return not _is_capturing() and bool(self._work.is_completed())
 
 
+def _is_even(own: Tensor, parts: Sequence[Tensor]) -> bool:
+    return all(part.numel() == own.numel() for part in parts)
+
+
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _grouped(group: Any, calls: Callable[[], None]) -> Any:
     """Makes `calls` as one grouped call, and returns its work."""
-    group._start_coalescing()
+    internals.start_coalescing(group)
     try:
         calls()
     finally:
-        work = group._end_coalescing()
+        work = internals.end_coalescing(group)
     return work
 
 

@@ -29,7 +29,7 @@ class CompressBackend(Wrapper):
 
     def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
         if dtype.is_complex and op in (ReduceOp.SUM, ReduceOp.AVG):
-            return False  # it comes back as pairs of floats
+            return False  # the framework then passes it as pairs of floats
         return self.inner.can_reduce(self._narrow(dtype, op), op)
 
     def do_all_reduce(self, tensor: Tensor, op: ReduceOp) -> None:

@@ -47,7 +47,7 @@ class DelayBackend(Wrapper):
         super().do_close()
 
     def _send_late(self, message: Message) -> Transfer:
-        """It starts when it would have arrived, so that a busy receiver loses no time."""
+        """Holds the send back until it would have arrived, so the delay overlaps other work."""
         # A copy, since the inner backend cannot yet guard the memory against being freed.
         message = dataclasses.replace(message, tensor=message.tensor.clone())
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from commbackend import ReduceOp
 
 from ._replica_groups import Partition
-from ._words import fold_words, from_pairs, from_words, to_pairs, to_words
+from ._words import can_only_sum, fold_words, from_pairs, from_words, to_pairs, to_words
 
 _NATIVE_OPS = {
     ReduceOp.SUM: xm.REDUCE_SUM,
@@ -23,6 +23,11 @@ _NATIVE_OPS = {
 _BOOL_OPS = {
     **dict.fromkeys((ReduceOp.SUM, ReduceOp.BOR), ReduceOp.MAX),
     **dict.fromkeys((ReduceOp.PRODUCT, ReduceOp.BAND), ReduceOp.MIN),
+}
+_LOCAL_OPS: dict[ReduceOp, Callable[[Tensor, Tensor], Tensor]] = {
+    ReduceOp.PRODUCT: torch.mul,
+    ReduceOp.MIN: torch.minimum,
+    ReduceOp.MAX: torch.maximum,
 }
 _WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -80,15 +85,23 @@ class Collectives:
             return from_pairs(self._reduce(to_pairs(input), op, reduce, move))
         if dtype == torch.float64 and op is ReduceOp.AVG:  # torch-xla's scale has only 32 bits
             return reduce(xm.REDUCE_SUM, input, 1.0) / self._size
+        if op in _LOCAL_OPS and can_only_sum(input):
+            if dtype.is_floating_point:
+                return functools.reduce(_LOCAL_OPS[op], move(input).chunk(self._size))
+            return self._fold(input, op, move)
         if dtype.is_floating_point:
             native = dtype.itemsize >= 4 or (dtype == torch.bfloat16 and self._reduces_bfloat16)
             scale = 1 / self._size if op is ReduceOp.AVG else 1.0
             return reduce(_NATIVE_OPS[op], input if native else input.float(), scale).to(dtype)
         op = _BOOL_OPS.get(op, op) if dtype == torch.bool else op
-        words, wraps = to_words(input), op in (ReduceOp.SUM, ReduceOp.PRODUCT)
+        wraps = op in (ReduceOp.SUM, ReduceOp.PRODUCT)
         if wraps or (op in (ReduceOp.MIN, ReduceOp.MAX) and dtype not in _WIDE_UNSIGNED):
-            return from_words(reduce(_NATIVE_OPS[op], words, 1.0), input)
-        return from_words(fold_words(move(words), self._size, op, not dtype.is_signed), input)
+            return from_words(reduce(_NATIVE_OPS[op], to_words(input), 1.0), input)
+        return self._fold(input, op, move)
+
+    def _fold(self, input: Tensor, op: ReduceOp, move: Callable[[Tensor], Tensor]) -> Tensor:
+        rows = move(to_words(input))
+        return from_words(fold_words(rows, self._size, op, not input.dtype.is_signed), input)
 
     def _all_reduce(self, kind: str, input: Tensor, scale: float) -> Tensor:
         total: Tensor = xm.all_reduce(kind, input, scale, self._groups, self._pin_layout)

@@ -18,6 +18,7 @@ _STAND_INS = {
     torch.uint64: torch.int64,
 }
 _INTEGER_OF = {"f16": "s16", "bf16": "s16", "f32": "s32", "f64": "s64"}
+_FOLDS = {"PRODUCT": "Mul", "MIN": "Min", "MAX": "Max", "BAND": "And", "BOR": "Or", "BXOR": "Xor"}
 
 
 def to_words(tensor: Tensor) -> Tensor:
@@ -61,6 +62,11 @@ def emulates_float64() -> bool:
     return bool(xr.device_type() == "TPU")
 
 
+def can_only_sum(tensor: Tensor) -> bool:
+    """A TPU splits 64-bit values in two, and XLA can then lower no other reduction among chips."""
+    return tensor.itemsize == 8 and emulates_float64()
+
+
 def _is_two_floats(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float64 and emulates_float64()
 
@@ -78,8 +84,7 @@ def _lower_fold(rows: Any, count: int, op: str, is_unsigned: bool) -> Any:
     parts = [rows.slice_in_dim(row * width, (row + 1) * width, 0) for row in range(count)]
     if op == "AVG":
         return _average(parts, "u64" if is_unsigned else "s64").cast(word)
-    name = {"MIN": "Min", "MAX": "Max", "BAND": "And", "BOR": "Or", "BXOR": "Xor"}[op]
-    return functools.reduce(lambda a, b: xb.mkop(name, (a.op, b.op)), parts).bitcast(word)
+    return functools.reduce(lambda a, b: xb.mkop(_FOLDS[op], (a.op, b.op)), parts).bitcast(word)
 
 
 def _average(parts: list[Any], wide: str) -> Any:

@@ -6,10 +6,10 @@
 #include <cstdio>
 #include <numeric>
 
-#include "collectives/group.h"
 #include "kernels/simd.h"
+#include "shm/transport.h"
 
-namespace shm::bench {
+namespace commbackend::shm::bench {
 
 inline std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
   const int fd = create_memory_file(regions * region_bytes);
@@ -19,7 +19,7 @@ inline std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
 }
 
 inline Config config_of(int size, const Tuning& tuning) {
-  Config config{0, std::vector<int>(size), "benchmark", std::chrono::seconds(60), false, tuning};
+  Config config{{0, std::vector<int>(size), "benchmark"}, tuning};
   std::iota(config.global_ranks.begin(), config.global_ranks.end(), 0);
   return config;
 }
@@ -41,4 +41,4 @@ inline double median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-}  // namespace shm::bench
+}  // namespace commbackend::shm::bench

@@ -3,12 +3,12 @@
 
 #include "common.h"
 
-namespace shm {
+namespace commbackend {
 
 [[gnu::weak]] extern const Kernels earlier_baseline_kernels, earlier_avx2_kernels,
     earlier_avx512_kernels;
 
-namespace bench {
+namespace shm::bench {
 namespace {
 
 void compare(const Kernels& kernels, const Kernels* earlier, DType dtype, int count, size_t total) {
@@ -45,11 +45,11 @@ void compare(const Kernels& kernels, const Kernels* earlier, DType dtype, int co
 }
 
 }  // namespace
-}  // namespace bench
-}  // namespace shm
+}  // namespace shm::bench
+}  // namespace commbackend
 
 int main() {
-  using namespace shm;
+  using namespace commbackend;
   const Kernels* const earlier[] = {&earlier_baseline_kernels, &earlier_avx2_kernels,
                                     &earlier_avx512_kernels};
   std::printf("SIMD      dtype     inputs    KiB   GB/s%s\n",
@@ -58,7 +58,7 @@ int main() {
     for (const DType dtype : {DType::kFloat32, DType::kBFloat16}) {
       for (const size_t total : {256 << 10, 4 << 20}) {  // of all inputs: within L2, and beyond
         for (const int count : {2, 4, 16, 64}) {
-          bench::compare(*kernels, earlier[level], dtype, count, total);
+          shm::bench::compare(*kernels, earlier[level], dtype, count, total);
         }
       }
     }

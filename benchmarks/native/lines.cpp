@@ -38,7 +38,7 @@ void* __wrap_memcpy(void* out, const void* in, size_t bytes) {
 }
 }
 
-namespace shm::bench {
+namespace commbackend::shm::bench {
 namespace {
 
 // The most that any rank reads in an all-reduce: of the lines that carry flags, and in all.
@@ -47,11 +47,11 @@ std::pair<int, int> most_lines(int size, int per_domain, size_t bytes) {
   for (int rank = 0; per_domain && rank < size; ++rank) tuning.domains.push_back(rank / per_domain);
   const auto memory = new_memory(size, Layout(size, tuning).region_bytes());
   const Segment segment(memory, size, tuning);
-  std::vector<std::unique_ptr<Group>> groups;
+  std::vector<std::unique_ptr<ShmTransport>> groups;
   Config config = config_of(size, tuning);
   config.crowded = true;
   for (; config.rank < size; ++config.rank)
-    groups.push_back(std::make_unique<Group>(memory, config));
+    groups.push_back(std::make_unique<ShmTransport>(memory, config));
 
   // A rank that has waited for 10 ms looks at all its peers, so each takes the least of some calls.
   std::vector<int> flags(size, INT32_MAX), all(size, INT32_MAX);
@@ -61,7 +61,8 @@ std::pair<int, int> most_lines(int size, int per_domain, size_t bytes) {
     for (int call = 0; call < 20; ++call) {
       std::set<uintptr_t> lines;
       lines_read = &lines;
-      groups[rank]->all_reduce({data.data(), bytes}, DType::kFloat32, ReduceOp::kSum, hooks);
+      groups[rank]->execute(Call::all_reduce({data.data(), bytes}, DType::kFloat32, ReduceOp::kSum),
+                            hooks);
       lines_read = nullptr;
       const auto count = [&](const void* start, size_t length) {
         const uintptr_t first = reinterpret_cast<uintptr_t>(start) / 64;
@@ -87,7 +88,7 @@ std::pair<int, int> most_lines(int size, int per_domain, size_t bytes) {
 }
 
 }  // namespace
-}  // namespace shm::bench
+}  // namespace commbackend::shm::bench
 
 int main() {
   std::printf("ranks  per domain  bytes  flag lines  all lines\n");
@@ -95,7 +96,7 @@ int main() {
     for (const int per_domain : {0, 8}) {
       for (const size_t bytes : {8, 512}) {
         if (per_domain >= size) continue;
-        const auto [flags, all] = shm::bench::most_lines(size, per_domain, bytes);
+        const auto [flags, all] = commbackend::shm::bench::most_lines(size, per_domain, bytes);
         std::printf("%5d %11d %6zu %11d %10d\n", size, per_domain ? per_domain : size, bytes, flags,
                     all);
       }

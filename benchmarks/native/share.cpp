@@ -3,7 +3,7 @@
 // or in the shared one, so this is a floor for a real group's time.
 #include "common.h"
 
-namespace shm::bench {
+namespace commbackend::shm::bench {
 namespace {
 
 constexpr size_t kBytes = 16 << 20;
@@ -23,18 +23,19 @@ double microseconds(int size, size_t buffer_bytes, Collective collective, size_t
       slot.flag = 1 << 30;
     }
   }
-  Group group(memory, config_of(size, tuning));
+  ShmTransport group(memory, config_of(size, tuning));
   std::vector<double> times(5);
   for (double& time : times) time = seconds_of([&] { run(group); });
   return median(times) * 1e6;
 }
 
 }  // namespace
-}  // namespace shm::bench
+}  // namespace commbackend::shm::bench
 
 int main() {
-  using namespace shm;
-  using namespace shm::bench;
+  using namespace commbackend;
+  using namespace commbackend::shm;
+  using namespace commbackend::shm::bench;
   using enum Collective;
   std::vector<byte> memory(kBytes);
   const Span whole{memory.data(), kBytes};
@@ -45,17 +46,20 @@ int main() {
     const Parts parts(whole, size);
     const size_t count = kBytes / 4;
     for (const size_t buffer : {256 << 10, 512 << 10, 4 << 20}) {
-      std::printf(
-          "%5d %11zu %11.0f %15.0f %11.0f\n", size, buffer >> 10,
-          microseconds(size, buffer, kAllReduce, count,
-                       [&](Group& group) { group.all_reduce(whole, DType::kFloat32, {}, hooks); }),
-          microseconds(size, buffer, kReduceScatter, count / size,
-                       [&](Group& group) {
-                         group.reduce_scatter(parts[0], parts, DType::kFloat32, {}, hooks);
-                       }),
-          microseconds(size, buffer, kAllGather, count / size, [&](Group& group) {
-            group.all_gather(parts, parts[0], DType::kFloat32, hooks);
-          }));
+      std::printf("%5d %11zu %11.0f %15.0f %11.0f\n", size, buffer >> 10,
+                  microseconds(size, buffer, kAllReduce, count,
+                               [&](ShmTransport& group) {
+                                 group.execute(Call::all_reduce(whole, DType::kFloat32, {}), hooks);
+                               }),
+                  microseconds(size, buffer, kReduceScatter, count / size,
+                               [&](ShmTransport& group) {
+                                 group.execute(
+                                     Call::reduce_scatter(parts[0], whole, DType::kFloat32, {}),
+                                     hooks);
+                               }),
+                  microseconds(size, buffer, kAllGather, count / size, [&](ShmTransport& group) {
+                    group.execute(Call::all_gather(whole, parts[0], DType::kFloat32), hooks);
+                  }));
     }
   }
 }

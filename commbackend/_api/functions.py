@@ -1,7 +1,7 @@
 """The operations as functions: each is the `Backend` method of its name, on `group` or the world.
 
-Most go straight to the world's gate where that has a backend's own entries: for a small tensor, two
-more Python calls would cost as much as the exchange.
+Most go straight to the world's gate: for a small tensor, two more Python calls would cost as much
+as the exchange.
 """
 
 # The gate's entries are looked up by name, and have no types.
@@ -218,7 +218,7 @@ def barrier(
     device_ids: Sequence[int] | None = None,
     timeout: Timeout | None = None,
 ) -> Work | None:
-    """Waits for every rank. `timeout` is for a blocking one, and `device_ids` is not needed."""
+    """Waits for every rank. `timeout` replaces the group's, and `device_ids` is not needed."""
     if group is None is timeout and (gate := process.gate) is not None:
         return gate.barrier(async_op)
     return resolve(group).barrier(async_op, device_ids, timeout)
@@ -290,14 +290,17 @@ def broadcast_object_list(
     group: GroupLike = None,
     device: torch.device | None = None,
     group_src: int | None = None,
+    weights_only: bool = False,
 ) -> None:
     """Replaces the entries of `object_list` with the source's. `device` is not needed."""
-    resolve(group).broadcast_object_list(object_list, src, device, group_src)
+    resolve(group).broadcast_object_list(object_list, src, device, group_src, weights_only)
 
 
-def all_gather_object(object_list: list[Any], obj: Any, group: GroupLike = None) -> None:
+def all_gather_object(
+    object_list: list[Any], obj: Any, group: GroupLike = None, weights_only: bool = False
+) -> None:
     """Fills `object_list` with every rank's `obj`."""
-    resolve(group).all_gather_object(object_list, obj)
+    resolve(group).all_gather_object(object_list, obj, weights_only)
 
 
 def gather_object(
@@ -306,9 +309,10 @@ def gather_object(
     dst: int | None = None,
     group: GroupLike = None,
     group_dst: int | None = None,
+    weights_only: bool = False,
 ) -> None:
     """Fills the destination's `object_gather_list` with every rank's `obj`."""
-    resolve(group).gather_object(obj, object_gather_list, dst, group_dst)
+    resolve(group).gather_object(obj, object_gather_list, dst, group_dst, weights_only)
 
 
 def scatter_object_list(
@@ -317,10 +321,11 @@ def scatter_object_list(
     src: int | None = None,
     group: GroupLike = None,
     group_src: int | None = None,
+    weights_only: bool = False,
 ) -> None:
     """Puts this rank's entry of the source's input list first in the output list."""
     resolve(group).scatter_object_list(
-        scatter_object_output_list, scatter_object_input_list, src, group_src
+        scatter_object_output_list, scatter_object_input_list, src, group_src, weights_only
     )
 
 
@@ -331,9 +336,10 @@ def send_object_list(
     device: torch.device | None = None,
     group_dst: int | None = None,
     use_batch: bool = False,
+    weights_only: bool = False,
 ) -> None:
     """Sends the objects, with tag 0. Neither `device` nor `use_batch` is needed."""
-    resolve(group).send_object_list(object_list, dst, device, group_dst, use_batch)
+    resolve(group).send_object_list(object_list, dst, device, group_dst, use_batch, weights_only)
 
 
 def recv_object_list(
@@ -343,9 +349,12 @@ def recv_object_list(
     device: torch.device | None = None,
     group_src: int | None = None,
     use_batch: bool = False,
+    weights_only: bool = False,
 ) -> int:
     """Fills `object_list` from `src`, or from any rank, and returns the sender's global rank."""
-    return resolve(group).recv_object_list(object_list, src, device, group_src, use_batch)
+    return resolve(group).recv_object_list(
+        object_list, src, device, group_src, use_batch, weights_only
+    )
 
 
 def coalescing_manager(
@@ -357,8 +366,6 @@ def coalescing_manager(
 
 def batch_isend_irecv(p2p_op_list: Sequence[P2POp]) -> list[Work]:
     """Starts the sends and receives together, and returns a handle for each."""
-    if (gate := process.gate) and (works := gate.batch_isend_irecv(p2p_op_list, None)):
-        return works
     group = None
     for op in p2p_op_list:
         own = resolve(getattr(op, "group", None))

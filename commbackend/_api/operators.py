@@ -74,7 +74,7 @@ def _define(
     name = schema.partition("(")[0]
     _library.define(schema)
     operator = getattr(torch.ops.commbackend, name).default
-    key_at = [argument.name for argument in operator._schema.arguments].index("group")
+    key_at = schema.partition("str group")[0].count(",")
 
     def run(*arguments: Any) -> Tensor:
         group, output = _find(arguments[key_at]), result(*arguments)
@@ -91,10 +91,10 @@ def _define(
         return gradient(grad, *ctx.saved_tensors, *ctx.arguments), *[None] * len(ctx.arguments)
 
     _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, result, lib=_library)
-    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     # The compiler must neither reorder calls, nor drop one whose result only the peers need.
-    internals.register_effect(operator, internals.EffectType.ORDERED)
+    fake = internals.keep_in_order(operator, result)
+    torch.library.register_fake(operator, lambda *given: fake(*given), lib=_library)
+    torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     return operator  # type: ignore[no-any-return]
 
 

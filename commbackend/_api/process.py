@@ -18,6 +18,7 @@ from .._group.backend import Backend
 from .._group.objects import from_each_rank
 from .._group.state import state_of
 from .._setup.launchers import find_launcher
+from .._setup.rendezvous import find_local_rank
 from .groups import get_world_group, is_initialized
 from .world import init
 
@@ -62,7 +63,7 @@ def is_local_main_process() -> bool:
         return get_world_group().local_rank == 0
     if not _only_torch_is_initialized():
         return True
-    return int(os.environ.get(find_launcher().local_rank) or dist.get_rank()) == 0
+    return find_local_rank(dist.get_rank(), dist.get_world_size()) == 0
 
 
 @contextlib.contextmanager
@@ -167,9 +168,9 @@ def _await_notes(world: Backend, ranks: Sequence[int], topics: list[str], second
         return note_of(rank) is None
 
     state = state_of(world)
-    lookout = state.origin.lookout.asking(state)
+    liveness = state.origin.liveness.asking(state)
     try:
-        lookout.wait(
+        liveness.wait(
             "zero_first", lambda: not any(map(is_absent, ranks)), seconds, ranks, is_absent
         )
         notes = {rank: note_of(rank) for rank in ranks}

@@ -1,18 +1,23 @@
 """Builds a working group from the survivors of a failed one. They find each other in the store."""
 
 import json
+import logging
 import secrets
 from collections.abc import Sequence
 
 from torch.distributed import PrefixStore, Store
 
-from .._base.errors import PeerError
+from .._base.errors import CommTimeoutError, PeerError, name_ranks
 from .._base.store import poll, read_present
 from .._group.backend import Backend
 from .._group.state import GroupState, state_of
+from .._ops.primitives import Primitives
 from .._runtime.session import process
 from .._setup.subgroups import retire, successor
+from .._setup.world import make_default
 from .world import serve_torch
+
+logger = logging.getLogger("commbackend")
 
 
 def shrink(group: Backend, timeout: float) -> Backend:
@@ -41,12 +46,14 @@ def shrink(group: Backend, timeout: float) -> Backend:
         store = PrefixStore(name, state.origin.job_store or group.store)
         try:
             survivor = successor(state, store, members, was_world)
-        except PeerError as error:  # another one has gone
+        except (PeerError, CommTimeoutError) as error:  # another one has gone, or has stalled
             blamed = tuple(members[rank] if was_world else rank for rank in error.ranks)
             if not blamed:
                 raise
+            if isinstance(error, CommTimeoutError):
+                _log_late(group, blamed, group.timeout)
         else:
-            return serve_torch(survivor) if process.world is survivor else survivor
+            return serve_torch(make_default(survivor)) if process.world is survivor else survivor
 
 
 def _agree(
@@ -56,7 +63,7 @@ def _agree(
 
     It returns a name for the survivors' part of the store, and their global ranks.
     """
-    me, lookout = state.group.ranks[state.group.rank], state.origin.lookout.asking(state)
+    me, liveness = state.group.ranks[state.group.rank], state.origin.liveness.asking(state)
     keys = [f"blames/{rank}" for rank in members]
     store.set(f"blames/{me}", json.dumps(blamed))
     present: list[int] = []
@@ -64,13 +71,22 @@ def _agree(
 
     def all_accounted_for() -> bool:
         blames = dict(zip(members, read_present(store, keys), strict=True))
-        lost.update(lookout.gone(members), *filter(None, blames.values()))
+        lost.update(liveness.gone(members), *filter(None, blames.values()))
         present[:] = [rank for rank in members if blames[rank] is not None and rank not in lost]
         return len(present) == len(set(members) - lost) or store.check(["survivors"])
 
     poll(all_accounted_for, timeout)
     if me in lost and not store.check(["survivors"]):  # it has no say in who stays
         return "", []
-    proposal = json.dumps([secrets.token_hex(8), present])
-    name, survivors = json.loads(store.compare_set("survivors", "", proposal))
+    late = [rank for rank in members if rank not in present and rank not in lost]
+    proposal = json.dumps([secrets.token_hex(8), present, late])
+    name, survivors, late = json.loads(store.compare_set("survivors", "", proposal))
+    if late:
+        _log_late(state.group, late, timeout)
     return name, survivors
+
+
+def _log_late(group: Primitives, ranks: Sequence[int], seconds: float) -> None:
+    """No error names these ranks, since `shrink` succeeds without them."""
+    text = "shrink of group %r leaves out %s, which did not join within %g s"
+    logger.warning(text, group.group_name, name_ranks(ranks), seconds)

@@ -1,5 +1,6 @@
 """The default world: `init`, and finding the group that a `group=` argument means."""
 
+import os
 from typing import Literal, TypeAlias
 
 from torch.distributed import ProcessGroup, Store
@@ -10,7 +11,7 @@ from .._base.values import Timeout, parse_duration
 from .._c10d import sharing
 from .._c10d.foreign import backend_of
 from .._c10d.startup import start_torch
-from .._group.backend import Backend
+from .._group.backend import Backend, default_world
 from .._group.membership import DEFAULT_TIMEOUT
 from .._group.state import state_of
 from .._ops.transport import Rendezvous
@@ -30,7 +31,7 @@ def init(
     *,
     rank: int | None = None,
     world_size: int | None = None,
-    init_method: str | None = None,
+    init_method: str | os.PathLike[str] | None = None,
     store: Store | None = None,
     timeout: Timeout | None = None,
 ) -> Backend:
@@ -66,7 +67,7 @@ def serve_torch(world: Backend) -> Backend:
 
 def resolve(group: GroupLike) -> Backend:
     if group is None:
-        world: Backend | None = current.session.world
+        world = default_world()
         if world is None:
             raise CommError("commbackend is not initialised; call commbackend.init() first")
         return world

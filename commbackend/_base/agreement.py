@@ -19,13 +19,13 @@ def mismatch(heading: str, ranks: Sequence[int], values: Iterable[str]) -> Misma
 
 
 def require_same_call(group_name: str, ranks: Sequence[int], calls: Sequence[str]) -> None:
-    """Raises MismatchError unless `calls`, which describes each of `ranks`' call, is all one."""
+    """Raises MismatchError unless `calls`, a description from each of `ranks`, are all equal."""
     if len(set(calls)) > 1:
         raise mismatch(f"a call on group {group_name!r} differs between ranks", ranks, calls)
 
 
 class CallsDiffer(ConnectionError):
-    """Every rank is in the call, so the roll call will show what each one passed."""
+    """A ConnectionError starts the roll call, which then shows each rank's differing call."""
 
 
 class CallTally:

@@ -114,7 +114,7 @@ def reduce_locally(parts: Sequence[torch.Tensor], op: ReduceOp) -> torch.Tensor:
             return reduce_locally(parts, op)
     if not (getattr(_thread, "usually_flushes", False) and parts[0].is_cpu):
         return _reduce(parts, op)
-    # torch's other threads have taken over the mode, and are given nothing this small.
+    # torch's intra-op threads still flush denormals. Pieces this small stay on this thread.
     columns = zip(*(part.split(_SERIAL_ELEMENTS) for part in parts), strict=True)
     return torch.cat([_reduce(pieces, op) for pieces in columns])
 

@@ -59,7 +59,7 @@ def like(original: Any, tensor: Tensor) -> Any:
 def _is_read_only(buffer: Any) -> bool:
     if is_array(buffer):
         return not buffer.flags.writeable
-    # JAX exports immutable memory without a flag, but is truthful here.
+    # JAX's DLPack export does not say that its memory is immutable, but its memoryview does.
     with contextlib.suppress(Exception), memoryview(buffer) as view:
         return view.readonly
     try:

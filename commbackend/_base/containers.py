@@ -1,4 +1,4 @@
-"""Builds a container like a user's own, around other items, whatever its constructor takes."""
+"""Builds a container of a user's type with new items, whatever its constructor takes."""
 
 import contextlib
 import copy
@@ -41,17 +41,17 @@ def _like_mapping(old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     ways: list[Callable[[], Any]] = [
         lambda: kind(items),
         lambda: kind(**items),
-        lambda: _around_its_dict(old, items),
+        lambda: _by_replacing_inner_dict(old, items),
     ]
     if isinstance(old, dict):
-        ways.insert(0, lambda: _past_the_constructor(old, items))
+        ways.insert(0, lambda: _without_constructor(old, items))
     # A copy keeps a default_factory, a state dict's _metadata and a tokenizer's encodings. Only
     # these two promise that it does not share its items with the original.
     if isinstance(old, dict | UserDict) and getattr(old, "__dict__", None) is not old:
         ways.insert(0, lambda: _by_assignment(old, items))
     for way in ways:
         with contextlib.suppress(Exception):  # mappings refuse in many ways
-            if _holds(new := way(), items, old):
+            if _kept_items(new := way(), items, old):
                 return new
     raise TypeError(f"cannot build a {kind.__name__} around other items; pass a dict")
 
@@ -61,10 +61,10 @@ def _by_assignment(old: Any, items: dict[Any, Any]) -> Any:
         raise TypeError("it is its own copy")
     for key, value in items.items():
         new[key] = value
-    return _with_mirrors(new, old, items)
+    return _sync_attributes(new, old, items)
 
 
-def _past_the_constructor(old: dict[Any, Any], items: dict[Any, Any]) -> Any:
+def _without_constructor(old: dict[Any, Any], items: dict[Any, Any]) -> Any:
     base: Any = OrderedDict if isinstance(old, OrderedDict) else dict
     new = base.__new__(type(old))
     for key, value in items.items():
@@ -73,19 +73,19 @@ def _past_the_constructor(old: dict[Any, Any], items: dict[Any, Any]) -> Any:
         object.__setattr__(new, "__dict__", new)
     elif attributes:
         vars(new).update(attributes)
-    return _with_mirrors(new, old, items)
+    return _sync_attributes(new, old, items)
 
 
-def _around_its_dict(old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def _by_replacing_inner_dict(old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     new = object.__new__(type(old))
     for name, value in vars(old).items():
         is_store = isinstance(value, dict) and value.keys() == items.keys()
         vars(new)[name] = _like_mapping(value, items) if is_store else value
-    return _with_mirrors(new, old, items)
+    return _sync_attributes(new, old, items)
 
 
-def _with_mirrors(new: Any, old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
-    """An attribute that was one of the items follows it."""
+def _sync_attributes(new: Any, old: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    """Updates the attributes that mirror an item, as a ModelOutput's do."""
     attributes = getattr(new, "__dict__", {})
     for key in attributes.keys() & items.keys():
         if attributes[key] is old[key]:
@@ -93,8 +93,8 @@ def _with_mirrors(new: Any, old: Mapping[Any, Any], items: dict[Any, Any]) -> An
     return new
 
 
-def _holds(new: Any, items: dict[Any, Any], old: Mapping[Any, Any]) -> bool:
-    """It may wrap a value, but not lose it or keep the old one."""
+def _kept_items(new: Any, items: dict[Any, Any], old: Mapping[Any, Any]) -> bool:
+    """Whether the rebuild worked. `new` may wrap a value, but not lose it or keep the old one."""
     return (
         type(new) is type(old)
         and len(new) == len(items)

@@ -8,9 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
+from .torch_internals import storage_identity
+
 PLAIN_TENSORS = frozenset({Tensor, torch.nn.Parameter})
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-#: A freed view has its offset for an address, and real addresses are mostly far above any offset.
+#: A freed view's `data_ptr` is just its offset. A tensor whose address is above this is not freed.
 ABOVE_OFFSETS = 1 << 38
 
 #: Whether a tensor is a node in a graph, with no address or strides to show.
@@ -87,7 +89,7 @@ def writing(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The same memory outside autograd. Writing to it bumps no version, just as a transport's."""
+    """The same memory outside autograd. Writing to it does not bump the version counter."""
     return without_subclass(tensor).data
 
 
@@ -151,7 +153,7 @@ def _flat(tensor: Tensor) -> Tensor:
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The addresses from its first byte to just past its last."""
     if is_lazy(tensor):  # no address: all views of a storage get one place, beyond real memory
-        place = tensor.untyped_storage()._cdata << 64
+        place = storage_identity(tensor.untyped_storage()) << 64
         return place, place + bool(tensor.numel())
     start = tensor.data_ptr()
     if tensor.is_contiguous():
@@ -172,6 +174,15 @@ def may_overlap(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
             return True
         ends[side] = max(ends[side], end)
     return False
+
+
+def are_apart(views: Sequence[Tensor]) -> bool:
+    """A quick answer for the usual call: whether these are two flat views that do not overlap."""
+    if len(views) != 2:
+        return False
+    first, second = views
+    distance = second.data_ptr() - first.data_ptr()
+    return distance >= first.nbytes if distance > 0 else -distance >= second.nbytes
 
 
 def is_freed(tensor: Tensor) -> bool:
@@ -196,17 +207,17 @@ def share_elements(tensors: Sequence[Tensor]) -> bool:
         if start == end:
             continue
         if start >= cluster_end:
-            if _collide(cluster):
+            if _elements_overlap(cluster):
                 return True
             cluster = []
         cluster.append(tensors[index])
         cluster_end = max(cluster_end, end)
-    return _collide(cluster)
+    return _elements_overlap(cluster)
 
 
-def _collide(tensors: Sequence[Tensor]) -> bool:
-    """The exact answer for tensors whose extents chain together, as a matrix's columns do."""
-    if not tensors or (len(tensors) == 1 and _strides_nest(tensors[0])):
+def _elements_overlap(tensors: Sequence[Tensor]) -> bool:
+    """The exact test, for tensors whose address ranges interleave, as a matrix's columns do."""
+    if not tensors or (len(tensors) == 1 and _has_no_self_overlap(tensors[0])):
         return False
     unit = min(tensor.element_size() for tensor in tensors)
     starts, ends = zip(*map(extent, tensors), strict=True)
@@ -221,7 +232,7 @@ def _collide(tensors: Sequence[Tensor]) -> bool:
     return int(touched.count_nonzero()) < wanted
 
 
-def _strides_nest(tensor: Tensor) -> bool:
+def _has_no_self_overlap(tensor: Tensor) -> bool:
     reach = 0
     for step, count in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if count > 1 and step <= reach:

@@ -1,7 +1,7 @@
 """The exceptions, and the phrases that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class CommError(RuntimeError):
@@ -36,7 +36,16 @@ class CommTimeoutError(CommError):
     """A rank did not arrive in time."""
 
 
-ERROR_TYPES = {kind.__name__: kind for kind in CommError.__subclasses__()}
+class NoRouteError(BackendUnavailableError):
+    """The hosts cannot reach each other, which no other backend would change."""
+
+    #: For each link that failed, the first global rank of the calling and of the called host.
+    links: Sequence[tuple[int, int]] = ()
+
+
+ERROR_TYPES: dict[str, type[CommError]] = {
+    kind.__name__: kind for kind in (*CommError.__subclasses__(), NoRouteError)
+}
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .torch_internals import copy_each
+
 STAGING_BYTES = 8 << 20
 
 
@@ -39,5 +41,9 @@ def split_rows(packed: Tensor, tensors: Sequence[Tensor], rows: int) -> None:
     if rows > 1:
         packed = packed.view(rows, sum(widths))
         tensors = [tensor.view(rows, width) for tensor, width in zip(tensors, widths, strict=True)]
-    for tensor, part in zip(tensors, packed.split_with_sizes(widths, -1), strict=True):
+    parts = packed.split_with_sizes(widths, -1)
+    if packed.is_cuda and copy_each:  # one launch, where the loop would make one for each tensor
+        copy_each(list(tensors), parts)
+        return
+    for tensor, part in zip(tensors, parts, strict=True):
         tensor.copy_(part)

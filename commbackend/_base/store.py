@@ -48,7 +48,7 @@ def attempt(use_store: Callable[[], T], seconds: float) -> T | None:
     thread = threading.Thread(target=run, name="commbackend-store", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # that no thread is left may be just what the peers must hear
+    except RuntimeError:  # out of threads, which may be the very failure to report
         run()
     else:
         thread.join(seconds)

@@ -1,4 +1,4 @@
-"""A background thread that answers for a rank, whatever the rank is doing."""
+"""A background thread that repeats an action at a fixed interval, whatever the rank is doing."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ class Ticker:
             self._thread.join(1.0)
 
     def _tick(self) -> None:
-        # On the clock's beat, so that the ranks pause together and not one after another.
+        # Aligned to the wall clock, so that all ranks pay for the action at the same moment.
         while not self._stopped.wait(self.seconds - time.time() % self.seconds):
             try:
                 self._action()

@@ -9,9 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._base.torch_internals import HAS_WHOLE_BACKENDS, C10dBackend
-from .._group.state import state_of
-from .._runtime.native import allocator_of
+from .._base.errors import UnsupportedError
+from .._base.torch_internals import HAS_WHOLE_BACKENDS, C10dBackend, timeout_option
 from .._setup.subgroups import without_ranks
 from .bridge import NAME, Bridge, define_methods
 from .sharing import TORCH, as_default
@@ -60,14 +59,22 @@ class TorchBackend(C10dBackend):  # type: ignore[misc]
         self.bridge.set_timeout(timeout)
 
     def supports_tensor_alloc(self, device: Any) -> bool:
-        return self._device_type == "cpu" and HAS_WHOLE_BACKENDS
+        return HAS_WHOLE_BACKENDS and self._allocator() is not None
 
     def allocate_tensor(self, size: int, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """For DDP's buckets and FSDP2's buffers: memory that the peers can read where it lies."""
-        engine = state_of(self.bridge.backend).executor.engines.get(torch.device(device).type)
-        if allocate := allocator_of(engine):
-            return allocate(size, dtype)
-        return torch.empty(size, dtype=dtype, device=device)
+        """For DDP and FSDP2, if they are told to ask: memory that the peers read where it lies."""
+        allocate = self._allocator() if torch.device(device).type == self._device_type else None
+        if allocate is None:
+            return torch.empty(size, dtype=dtype, device=device)
+        if dtype.is_complex:  # DDP would go on to treat the bucket as one of real numbers
+            raise UnsupportedError(
+                "DDP cannot take a bucket of complex numbers from shm's shared heap; "
+                "leave DDP_DISABLE_COMM_MEM unset"
+            )
+        return allocate(size, dtype)
+
+    def _allocator(self) -> Callable[[int, torch.dtype], Tensor] | None:
+        return self.bridge.state.main_engine.allocator() if self._device_type == "cpu" else None
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         """It has connected already."""
@@ -76,7 +83,9 @@ class TorchBackend(C10dBackend):  # type: ignore[misc]
         """Only a subgroup's members take part in making it."""
 
     def split(self, store: Any, ranks: Sequence[int], opts: Any) -> "TorchBackend | None":
-        bridge = split(self.bridge, ranks, opts._timeout)
+        # Without `pg_options`, torch passes a copy of our own `options`.
+        given = None if type(opts) is C10dBackend.Options else opts
+        bridge = self.bridge.split(ranks, timeout_option(opts), given, opts.group_name)
         return TorchBackend(bridge, self._device_type) if bridge else None
 
     def shrink(self, ranks_to_exclude: Sequence[int], *flags_and_options: Any) -> "TorchBackend":
@@ -90,14 +99,6 @@ class TorchBackend(C10dBackend):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.bridge.shutdown()
-
-
-def split(parent: Bridge, group_ranks: Sequence[int], timeout: timedelta | None) -> Bridge | None:
-    backend = parent.backend
-    if backend.rank not in group_ranks:
-        return None
-    members = [backend.get_global_rank(rank) for rank in group_ranks]
-    return Bridge(backend.new_group(members, timeout, sort_ranks=False))
 
 
 def _forward(name: str, method: Callable[..., dist.Work]) -> Callable[..., dist.Work]:

@@ -2,11 +2,11 @@
 
 import functools
 import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -17,10 +17,12 @@ from .._base.values import parse_duration
 from .._group.backend import Backend
 from .._group.state import state_of
 from .._ops.call import Tensors
+from .._ops.primitives import Primitives
 from .._runtime.work import Deferred, Handle, all_of, finished
+from .._setup.subgroups import new_group
 from . import gloo_forms
-from .never_off import in_object_collective
-from .work import DONE, BridgeWork
+from .callers import in_object_collective
+from .work import BridgeWork, FinishedWork
 
 NAME = "commbackend"
 
@@ -71,7 +73,6 @@ class Bridge:
         self.on_shutdown: Callable[[], None] = lambda: None
         #: The calls since torch's coalescing manager was entered, while it is open.
         self.batch: list[Handle] | None = None
-        self._recent_counts: deque[object] = deque(maxlen=256)
         self._collected: list[tuple[tuple[Any, ...], Deferred]] = []
 
     # Reductions.
@@ -191,9 +192,10 @@ class Bridge:
     def barrier(self, opts: Any) -> dist.Work:
         state = self.state
         try:
-            if state.routes and opts.device_ids:  # as NCCL's, it then waits for the stream too
+            if state.routes and (accelerator := self._barriers_accelerator(opts)):
                 call = state.check("barrier", opts.asyncOp)
-                call.engine = state.routes.get(opts.device.type, call.engine)
+                call.transport = accelerator
+                call.timeout = parse_duration(opts.timeout) if opts.timeout > _NO_TIME else None
                 return self._wrap(state.submit(call, opts.asyncOp))
             if opts.timeout > _NO_TIME and not opts.asyncOp:
                 return self._wrap(self.backend.barrier(timeout=opts.timeout))
@@ -224,17 +226,27 @@ class Bridge:
         self._start_collected()
         return self._wrap(all_of("the coalescing block", works))
 
-    def keep_count(self, count: Tensor, work: dist.Work) -> None:
-        """Under `join`, DDP counts the ranks with an all-reduce of one number.
-
-        It keeps only the C++ half of the handle until the backward pass, and that alone never ends.
-        """
-        self._recent_counts.append(count._base is None and work)
-
     # Lifetime.
 
     def set_timeout(self, timeout: timedelta) -> None:
-        self.state.executor.set_timeout(parse_duration(timeout))
+        self.state.set_timeout(parse_duration(timeout))
+
+    def split(
+        self, group_ranks: Sequence[int], timeout: timedelta | None, pg_options: Any, name: str
+    ) -> "Bridge | None":
+        """As in torch, the part has its parent's device and, unless it is given any, options."""
+        backend = self.backend
+        if backend.rank not in group_ranks:
+            return None
+        members = [backend.get_global_rank(rank) for rank in group_ranks]
+        options = {**self.state.origin.device_options, "group_name": name}
+        options |= {} if pg_options is None else {"pg_options": pg_options}
+        return Bridge(new_group(backend, members, timeout, None, None, False, options))
+
+    def bound_device(self) -> torch.device | None:
+        """The `device_id`, if it takes that device's tensors. torch gives any group the world's."""
+        device = self.state.origin.device_options.get("device_id")
+        return device if device is not None and device.type in self.backend.device_types else None
 
     def shutdown(self) -> None:
         self.on_shutdown()
@@ -242,6 +254,14 @@ class Bridge:
             self.backend.destroy_process_group()
         elif len(self.holders) < 2:
             self.state.destroy()
+
+    def _barriers_accelerator(self, opts: Any) -> Primitives | None:
+        """A barrier that names a device, as each does under `device_id`, waits for its stream."""
+        # torch's dispatcher passes on only the `device_ids`.
+        device = opts.device or self.state.origin.device_options.get("device_id")
+        kinds = [kind for kind in self.state.routes if kind != "cpu"]
+        is_asked = opts.device_ids or (device is not None and device.type in kinds)
+        return self.state.routes[kinds[0]] if is_asked and kinds else None
 
     def _gate(self, opts: Any) -> Any:
         """The group's gate, unless the call needs what that cannot be told."""
@@ -284,7 +304,7 @@ class Bridge:
     def _start_collected(self) -> None:
         collected, self._collected = self._collected, []
         try:
-            started = self.state.start_batch([entry for entry, _ in collected])
+            started = self.state.gate.start_transfers([entry for entry, _ in collected])
         except Exception as error:
             for _, work in collected:
                 work.release(finished(work.name, [], error))
@@ -294,10 +314,10 @@ class Bridge:
 
     def _wrap(self, work: Any) -> dist.Work:
         if work is None:
-            return DONE
+            return FinishedWork()
         if self.batch is not None:
             self.batch.append(work)
-        return BridgeWork(work, self.backend)
+        return BridgeWork.of(work, self.backend)
 
 
 class _Collected(Deferred):

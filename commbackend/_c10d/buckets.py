@@ -5,6 +5,7 @@ is waiting for. That costs more than reducing a bucket of a few megabytes does, 
 futures only once the pass is over.
 """
 
+import copy
 import functools
 import itertools
 import math
@@ -19,7 +20,8 @@ from torch.futures import Future
 
 from .._base import torch_internals as internals
 from .._base.errors import CommError
-from .._runtime.native import Pending
+from .._runtime.engines.native import Pending
+from .._runtime.work import fail_future
 
 _WATCH_SECONDS = 0.25
 
@@ -59,7 +61,7 @@ def _settle(future: "Future[Any]", ended: Pending) -> "Future[Any]":
     try:
         ended.wait(None)
     except CommError as error:
-        future.set_exception(error)
+        fail_future(future, copy.copy(error))
     else:
         future.set_result(ended.result())
     return future

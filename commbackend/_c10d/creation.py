@@ -1,6 +1,7 @@
 """What torch calls to make a group of the backend "commbackend"."""
 
 import dataclasses
+import functools
 import os
 import uuid
 from collections.abc import Sequence
@@ -10,23 +11,17 @@ import torch
 import torch.distributed as dist
 
 from .._base import torch_internals as internals
-from .._group.backend import Backend
+from .._group.backend import Backend, default_world
 from .._group.state import Origin, state_of
-from .._runtime.native import allocator_of
-from .._runtime.session import current
 from .._setup import rendezvous
 from .._setup.config import for_device
 from .._setup.selection import check_spec
 from .._setup.subgroups import new_group
 from .._setup.world import build_root, build_world, default_spec
-from .bridge import Bridge
+from .bridge import NAME, Bridge
+from .callers import given_device_id
+from .redirect import redirect
 from .sharing import OURS, TORCH, as_default, default_bridge
-
-if internals.HAS_PYTHON_BACKENDS:
-    from .backend import TorchBackend
-    from .group import DirectGroup
-else:
-    from .legacy import LegacyGroup
 
 # With any of these set, torch checks or records calls in its dispatcher, so all must pass there.
 _TORCH_WATCHES = ("TORCH_DIST_NAN_CHECK", "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
@@ -34,25 +29,43 @@ _TORCH_WATCHES = ("TORCH_DIST_NAN_CHECK", "TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TR
 
 def create(request: Any, pg_options: Any) -> Any:
     """Only the members call this. `init` passes its world as `pg_options`."""
+    if not internals.HAS_WHOLE_BACKENDS:
+        _keep_others_from_splitting_ours()
+    # These classes derive from torch's own, which differ by release.
     if not internals.HAS_PYTHON_BACKENDS:
-        return LegacyGroup(_connect(request, pg_options, None), request.store)
+        from .legacy import LegacyGroup
+
+        return LegacyGroup(_connect(request, pg_options, None, given_device_id()), request.store)
+    from .backend import TorchBackend
+    from .group import DirectGroup
+
     torchs = request.process_group
-    device = _own_device(request)
-    bridge = _connect(request, pg_options, device)
-    if allocator_of(bridge.backend) and not torch.cuda.device_count():
-        # DDP then asks the backend for its buckets. With a GPU, that would also reach NCCL's.
-        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
+    # `init` must not use the store any more: rank 0 may host it, and may have left already.
+    device = None if isinstance(pg_options, Backend) else _own_device(request)
+    bridge = _connect(request, pg_options, device, torchs.bound_device_id)
     watched = any(os.environ.get(name, "0") not in ("", "0") for name in _TORCH_WATCHES)
     watched |= dist.get_debug_level() == dist.DebugLevel.DETAIL
-    if device is None and not (watched and internals.HAS_WHOLE_BACKENDS):
-        group = DirectGroup(bridge, torchs.get_group_store())
-        group.bound_device_id = torchs.bound_device_id
-        return group
-    backend = TorchBackend(bridge, device or "cpu")
-    # torch has been told only of the CPU, since nothing else is always there.
-    for kind in set(bridge.backend.device_types) - {"cpu"} if device is None else ():
-        internals.register_backend_on(torchs, torch.device(kind), torchs.CUSTOM, backend)
-    return backend
+    watched &= internals.HAS_WHOLE_BACKENDS
+    # torch's own group has one backend for all devices, so it could not tell an accelerator's
+    # batches, which must be grouped, from the CPU's.
+    if device or (watched and bridge.backend.device_types == ("cpu",)):
+        return TorchBackend(bridge, device or "cpu")
+    group = DirectGroup(bridge, torchs.get_group_store())
+    if watched:
+        group.go_torchs_way()
+    return group
+
+
+@functools.cache
+def _keep_others_from_splitting_ours() -> None:
+    """Before 2.16, torch offers a bound world's backend to any new group's, and NCCL's raises."""
+
+    def split_source(original: Any, world: Any, *arguments: Any) -> Any:
+        source = original(world, *arguments)
+        return None if source is not None and source.name() == NAME else source
+
+    if internals.split_source:
+        redirect(internals.split_source, split_source)
 
 
 def _own_device(request: Any) -> str | None:
@@ -69,12 +82,13 @@ def _own_device(request: Any) -> str | None:
     return None if alone and device == "cpu" else device
 
 
-def _connect(request: Any, pg_options: Any, device: str | None) -> Bridge:
+def _connect(
+    request: Any, pg_options: Any, device: str | None, bound: torch.device | None
+) -> Bridge:
     if isinstance(pg_options, Backend):
-        return as_default(Bridge(pg_options), {OURS})
+        return as_default(_adopt(pg_options, request.group_id), {OURS})
     ranks, default = request.global_ranks_in_group, default_bridge()
-    bound = getattr(getattr(request, "process_group", None), "bound_device_id", None)
-    given = {"device_id": bound, "pg_options": pg_options}
+    given = {"device_id": bound, "pg_options": pg_options, "group_name": request.group_id}
     options = {name: value for name, value in given.items() if value is not None}
     spec = state_of(default.backend).origin.spec if ranks and default else default_spec()
     spec = for_device(spec, device) if device else spec
@@ -88,15 +102,23 @@ def _connect(request: Any, pg_options: Any, device: str | None) -> Bridge:
     apart = dataclasses.replace(origin, name=str(list(members)))
     if ranks or not _is_default_group(request):
         return Bridge(build_root(spec, place, timeout, apart))
-    world = current.session.world
+    world = default_world()
     if world and state_of(world).health.failure:  # torch's abort forgets a group, and leaves it
         world.destroy_process_group()
         world = None
     if world is None:
         return as_default(Bridge(build_world(spec, place, timeout, origin)), {TORCH})
     if (world.rank, world.size) == (place.rank, place.size):
-        return as_default(Bridge(world), {OURS, TORCH})
+        return as_default(_adopt(world, request.group_id), {OURS, TORCH})
     return as_default(Bridge(build_root(spec, place, timeout, apart)), {TORCH})
+
+
+def _adopt(world: Backend, name: str) -> Bridge:
+    """For a world that `init` has made. Its accelerator learns torch's name for the group."""
+    for transport in state_of(world).engines:
+        if isinstance(transport, Backend) and transport.async_mode == "stream":
+            transport.options = {**transport.options, "group_name": name}
+    return Bridge(world)
 
 
 def _is_default_group(request: Any) -> bool:

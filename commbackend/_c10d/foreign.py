@@ -13,7 +13,9 @@ from .._group.state import Origin
 from .._setup.subgroups import NonMember
 from .sharing import bridge_of
 
-_twins: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Twin]" = weakref.WeakKeyDictionary()
+_lazy_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, _LazyGroup]" = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def backend_of(group: Any, world: Callable[[], Backend]) -> Backend:
@@ -24,7 +26,7 @@ def backend_of(group: Any, world: Callable[[], Backend]) -> Backend:
             raise ValueError("group can be a mesh of one dim only; pick it, as in mesh['tp']")
         return backend_of(group.get_group(), world)
     if isinstance(group, dist.ProcessGroup):
-        return _twin(group, world())
+        return _ours_beside(group, world())
     if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
         parent = world()
         origin = Origin((), parent.local_rank, "torch's group", parent=parent)
@@ -32,18 +34,18 @@ def backend_of(group: Any, world: Callable[[], Backend]) -> Backend:
     raise TypeError(f"group must come from init or new_group, ours or torch's, unlike {group!r}")
 
 
-def _twin(group: dist.ProcessGroup, world: Backend) -> Backend:
+def _ours_beside(group: dist.ProcessGroup, world: Backend) -> Backend:
     if (world.rank, world.size) != (dist.get_rank(), dist.get_world_size()):
         raise ValueError("torch's groups have other ranks than the world that init was given")
     if group is dist.group.WORLD:
         return world
-    if group not in _twins or _twins[group].parent is not world:
-        _twins[group] = _Twin(group, world)
-    twin = _twins[group]
-    return vars(twin).get("connected", cast(Backend, twin))  # type: ignore[no-any-return]
+    if group not in _lazy_groups or _lazy_groups[group].parent is not world:
+        _lazy_groups[group] = _LazyGroup(group, world)
+    lazy = _lazy_groups[group]
+    return vars(lazy).get("connected", cast(Backend, lazy))  # type: ignore[no-any-return]
 
 
-class _Twin:
+class _LazyGroup:
     """Our group on the ranks of one that is not ours. They meet when they first communicate."""
 
     get_rank, get_world_size = Backend.get_rank, Backend.get_world_size

@@ -20,16 +20,16 @@ from .._base.torch_internals import (
     uncompiled,
 )
 from .._group.state import state_of
-from .backend import TorchBackend, last_made, split
+from .backend import TorchBackend, last_made
+from .base_group import PythonGroup
 from .bridge import METHODS, Bridge
 from .native import add_native_methods
-from .subclassed import Subclassed
-from .work import DONE
+from .work import FinishedWork, for_join
 
 _CUSTOM = dist.ProcessGroup.BackendType.CUSTOM
 
 
-class DirectGroup(Subclassed):
+class DirectGroup(PythonGroup):
     def __init__(self, bridge: Bridge, store: dist.Store) -> None:
         self.bridge, self.backend = bridge, bridge.backend
         super().__init__(store, self.backend.rank, self.backend.size)
@@ -38,6 +38,10 @@ class DirectGroup(Subclassed):
         internals.set_default_backend(self, _CUSTOM)
         for kind, backend in self._backends.items():
             internals.register_backend_on(self, torch.device(kind), _CUSTOM, backend)
+        self.bound_device_id = bridge.bound_device()
+        # torch asks for the backend of its `device_id`, even of a group that serves only the CPU.
+        if (asked := bridge.state.origin.device_options.get("device_id")) is not None:
+            self._backends.setdefault(asked.type, backend)
         self._native_methods = add_native_methods(self, bridge)
 
     def __repr__(self) -> str:
@@ -57,30 +61,31 @@ class DirectGroup(Subclassed):
         device_types: Any = None,
     ) -> "DirectGroup | None":
         """torch's own would return a group without the direct path."""
-        if not (bridge := split(self.bridge, ranks, timeout)):
-            return None
         name = group_name or f"{self.group_name}:split:{list(ranks)}"
+        if not (bridge := self.bridge.split(ranks, timeout, opts, name)):
+            return None
         group = DirectGroup(bridge, dist.PrefixStore(f"{name}/", self.get_group_store()))
         internals.set_group_name(group, name)
         internals.set_group_description(group, group_desc or f"{self.group_desc}:split")
         return group
 
     def register_pre_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._go_torchs_way()
+        self.go_torchs_way()
         super().register_pre_hook(*arguments, **keywords)
 
     def register_post_hook(self, *arguments: Any, **keywords: Any) -> None:
-        self._go_torchs_way()
+        self.go_torchs_way()
         super().register_post_hook(*arguments, **keywords)
 
-    def _go_torchs_way(self) -> None:
+    def go_torchs_way(self) -> None:
+        """From now on, every call passes torch's dispatcher."""
         self._methods = dict.fromkeys(METHODS)
         for name in self._native_methods:
             vars(self).pop(name, None)
 
 
 def _direct(name: str) -> Callable[..., dist.Work]:
-    may_count = name == "allreduce"
+    is_all_reduce = name == "allreduce"
 
     def call(self: DirectGroup, *arguments: Any, **keywords: Any) -> Any:
         if not (count_dispatch_modes() or is_profiling()) and (method := self._methods[name]):
@@ -92,17 +97,17 @@ def _direct(name: str) -> Callable[..., dist.Work]:
                 # Nothing was sent. It may be a subclass, a meta tensor or another overload, which
                 # torch deals with. If it is a mistake, the backend raises this error again.
             else:
-                if work is DONE:
-                    return DONE
+                if type(work) is FinishedWork:
+                    return work
                 for tensor in work.outputs if graphs_take_pending_work() else ():
                     internals.register_work(tensor, work)
-                if may_count and arguments and (count := arguments[0][0]).numel() == 1:
-                    self.bridge.keep_count(count, work)
-                return work
+                return for_join(work) if is_all_reduce else work
         last_made.work = None
         work = getattr(dist.ProcessGroup, name)(self, *arguments, **keywords)
         ours = vars(last_made).pop("work", None)
-        return ours if ours and not internals.HAS_WHOLE_BACKENDS else work
+        if ours and not internals.HAS_WHOLE_BACKENDS:
+            return for_join(ours) if is_all_reduce else ours
+        return work
 
     return internals.as_override(call, name)
 

@@ -8,7 +8,7 @@ go around such a group are wrapped. For every other group they do what they did 
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -18,9 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
+from .._base import torch_internals as internals
 from .._base.errors import UnsupportedError
 from .bridge import NAME, Bridge, define_methods
 from .native import add_native_methods
+from .redirect import redirect
 
 # Each method's options; how deep in lists each argument before them lies, where its other overloads
 # take it bare; and the options that those overloads take as arguments.
@@ -50,6 +52,9 @@ class LegacyGroup(dist.ProcessGroup):
         self.bridge, self.backend, self._store = bridge, bridge.backend, store
         super().__init__(self.backend.rank, self.backend.size)
         self._name = self._description = ""
+        # A mesh splits its groups from a bound world, which torch 2.8 can do only on its own NCCL.
+        if hasattr(dist.ProcessGroup, "split_group"):
+            self.bound_device_id = bridge.bound_device()
         _wrap_torch()
         add_native_methods(self, bridge)
 
@@ -108,7 +113,9 @@ class LegacyGroup(dist.ProcessGroup):
         """torch asks only what its C++ backend can do besides the ops."""
         return SimpleNamespace(
             name=self.getBackendName,
-            supports_splitting=self.backend.parent is None and not self.bound_device_id,
+            supports_splitting=True,
+            eager_connect_single_device=lambda device: None,  # it has connected already
+            _set_sequence_number_for_group=lambda: None,
             supports_shrinking=True,
             supports_coalescing=False,
             supports_tensor_alloc=lambda device: False,
@@ -116,8 +123,21 @@ class LegacyGroup(dist.ProcessGroup):
             shrink=functools.partial(_refuse, "shrink_group"),
         )
 
-    def split_group(self, *arguments: Any, **keywords: Any) -> NoReturn:
-        _refuse("split_group")
+    def split_group(
+        self,
+        ranks: Sequence[int],
+        timeout: timedelta | None = None,
+        opts: Any = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: Any = None,
+    ) -> "LegacyGroup | None":
+        name = group_name or f"{self._name}:split:{list(ranks)}"
+        if not (bridge := self.bridge.split(ranks, timeout, opts, name)):
+            return None
+        group = LegacyGroup(bridge, dist.PrefixStore(f"{name}/", self._store))
+        group._name, group._description = name, group_desc or f"{self._description}:split"
+        return group
 
 
 def _refuse(what: str, *arguments: Any) -> NoReturn:
@@ -140,7 +160,7 @@ def _with_overloads(name: str, method: Callable[..., dist.Work]) -> Callable[...
         try:
             return method(self.bridge, *arguments, **keywords)
         except (TypeError, ValueError) as error:
-            if any(map(_needs_dispatcher, torch.utils._pytree.tree_leaves(arguments))):
+            if _needs_dispatcher(arguments):
                 raise UnsupportedError(
                     f"{error}. torch.distributed takes it from torch 2.14"
                 ) from None
@@ -156,6 +176,8 @@ def _nested(value: Any, depth: int) -> Any:
 
 
 def _needs_dispatcher(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_needs_dispatcher, value))
     is_tensor = isinstance(value, Tensor)
     return is_tensor and (
         value.is_meta or type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -168,8 +190,8 @@ define_methods(LegacyGroup, _with_overloads)
 @functools.cache
 def _wrap_torch() -> object:
     """Returns what must stay alive."""
-    _serve_monitored_barrier()
-    _serve_batches()
+    redirect(dist.monitored_barrier, _monitored_barrier)
+    redirect(dist.batch_isend_irecv, _batch_isend_irecv)
     _keep_join_handles()
     library = torch.library.Library("_c10d_functional", "IMPL")
     for device in ("CPU", "CUDA", "XPU"):
@@ -177,43 +199,26 @@ def _wrap_torch() -> object:
     return library
 
 
-def _replace(name: str, function: Callable[..., Any]) -> None:
-    setattr(dist, name, function)
-    setattr(c10d, name, function)
-
-
-def _serve_monitored_barrier() -> None:
+def _monitored_barrier(
+    original: Any, group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+) -> Any:
     """torch's insists on a backend named gloo."""
-    original = dist.monitored_barrier
-
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
-    ) -> Any:
-        if isinstance(ours := group or dist.group.WORLD, LegacyGroup):
-            return ours.monitored_barrier(timeout, wait_all_ranks)
-        return original(group, timeout, wait_all_ranks)
-
-    _replace("monitored_barrier", monitored_barrier)
+    if isinstance(ours := group or dist.group.WORLD, LegacyGroup):
+        return ours.monitored_barrier(timeout, wait_all_ranks)
+    return original(group, timeout, wait_all_ranks)
 
 
-def _serve_batches() -> None:
+def _batch_isend_irecv(original: Any, p2p_op_list: Any) -> Any:
     """torch's would start the transfers one by one, on which NCCL can deadlock."""
-    original = dist.batch_isend_irecv
-
-    @functools.wraps(original)
-    def batch_isend_irecv(p2p_op_list: Any) -> Any:
-        c10d._check_p2p_op_list(p2p_op_list)
-        ours = p2p_op_list[0].group or dist.group.WORLD
-        if not isinstance(ours, LegacyGroup) or torch.compiler.is_compiling():
-            return original(p2p_op_list)
-        ours.bridge.start_coalescing()
-        try:
-            return original(p2p_op_list)
-        finally:
-            ours.bridge.end_coalescing()
-
-    _replace("batch_isend_irecv", batch_isend_irecv)
+    internals.check_p2p_ops(p2p_op_list)
+    ours = p2p_op_list[0].group or dist.group.WORLD
+    if not isinstance(ours, LegacyGroup) or torch.compiler.is_compiling():
+        return original(p2p_op_list)
+    ours.bridge.start_coalescing()
+    try:
+        return original(p2p_op_list)
+    finally:
+        ours.bridge.end_coalescing()
 
 
 def _keep_join_handles() -> None:
@@ -231,10 +236,10 @@ def _keep_join_handles() -> None:
 def _all_gather_into(input: Tensor, group_size: int, group_name: Any, *, out: Tensor) -> Tensor:
     """What compiled code calls to gather into a buffer of its own."""
     named = isinstance(group_name, str)  # newer releases can pass the group itself
-    group = c10d._resolve_process_group(group_name) if named else group_name
+    group = internals.group_named(group_name) if named else group_name
     work = group._allgather_base(out, input.contiguous())
     if isinstance(group, LegacyGroup):
         work.wait()
     else:
-        torch._C._distributed_c10d._register_work(out, work)
+        internals.register_work(out, work)
     return out

@@ -13,11 +13,11 @@ from torch.futures import Future
 from .._base.errors import CommError
 from .._base.torch_internals import uncompiled
 from .._ops.primitives import Primitives
-from .._runtime.native import Pending
+from .._runtime.engines.native import Pending
 from .._runtime.work import Handle
 from . import buckets
 from .bridge import METHODS, Bridge
-from .work import DONE, BridgeWork, for_cpp
+from .work import BridgeWork, FinishedWork, for_cpp
 
 
 class _NativeBridgeWork(BridgeWork):
@@ -32,7 +32,7 @@ class _NativeBridgeWork(BridgeWork):
 
     @functools.cached_property
     def _work(self) -> Handle:  # type: ignore[override]
-        return self._bridge.state.executor.native_work(self._pending)
+        return self._bridge.state.main_engine.handle_of(self._pending)  # type: ignore[attr-defined, no-any-return]
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -52,13 +52,13 @@ class _NativeBridgeWork(BridgeWork):
 
 def add_native_methods(group: dist.ProcessGroup, bridge: Bridge) -> list[str]:
     """Puts them in front of the class's methods, which get what they pass on. Returns the names."""
-    native, added = bridge.state.executor.native, []
-    if not native:
-        return []
+    engine, added = bridge.state.main_engine, []
     for name, aliases in METHODS.items():
+        if name == "barrier" and bridge.state.routes:  # the bridge chooses its device
+            continue
         for spelling in {name, *aliases} & vars(type(group)).keys():
             general = _weakly(getattr(type(group), spelling), group)
-            if method := native.c10d_method(name, general, bridge, _NativeBridgeWork, DONE):
+            if method := engine.c10d_method(name, general, bridge, _NativeBridgeWork, FinishedWork):
                 # Callers in C++ would not take a built-in function for an override.
                 setattr(group, spelling, functools.partial(method))
                 added.append(spelling)

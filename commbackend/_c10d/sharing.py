@@ -13,7 +13,7 @@ import torch.distributed as dist
 from .._base import torch_internals as internals
 from .._group.backend import Backend
 from .._group.state import GroupState, state_of, states_in
-from .bridge import Bridge
+from .bridge import NAME, Bridge
 
 OURS, TORCH = "commbackend.init", "torch.distributed.init_process_group"
 
@@ -38,6 +38,9 @@ def default_bridge() -> Bridge | None:
 def as_default(bridge: Bridge, holders: set[str]) -> Bridge:
     """Makes it that of torch's default group, on which these inits have been called."""
     bridge.holders = holders
+    # Until now torch could only be told which devices there might be. ShardedTensor, for one, puts
+    # its buffers on any accelerator that is listed here.
+    dist.Backend.backend_capability[NAME] = [*dict.fromkeys(("cpu", *bridge.backend.device_types))]
     if state_of(bridge.backend).session.world is bridge.backend:
         end_with_torch(bridge.backend)
     # At exit each group is destroyed once, and that must end the world for both APIs.

@@ -27,6 +27,7 @@ def start_torch(world: Backend) -> None:
         return
     if NAME not in dist.Backend.backend_list:  # torch was told not to load its plugins
         dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu"])
+        dist.Backend.backend_capability[NAME] = [*dict.fromkeys(("cpu", *world.device_types))]
     excepthook = sys.excepthook
     dist.init_process_group(
         NAME,

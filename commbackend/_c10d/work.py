@@ -1,5 +1,7 @@
 """Our handles in the form that torch.distributed returns."""
 
+import contextlib
+import functools
 from datetime import timedelta
 from typing import Any
 
@@ -13,19 +15,32 @@ from .._base.torch_internals import uncompiled
 from .._ops.primitives import Primitives
 from .._runtime.work import Handle, HostWork, finished
 from .buckets import finish_with_pass
-
-_construct = dist.Work.__init__
+from .callers import is_counting_for_join
 
 
 def for_cpp(future: "Future[Any]") -> "Future[Any]":
     """C++ crashes on an exception that Python has set, but understands one from a callback."""
+    # On an accelerator, whose futures are done at once, a callback would take a stream of its own.
+    with contextlib.suppress(Exception):
+        if future.done() and future.value() is not None:
+            return future
     return future.then(Future.value)
 
 
 class BridgeWork(dist.Work):
-    def __init__(self, work: Handle, group: Primitives | None) -> None:
-        _construct(self)
+    """It has no `__init__` of its own, which would add half to the time that making one takes."""
+
+    _work: Handle
+    _group: Primitives | None
+
+    @classmethod
+    def of(cls, work: Handle, group: Primitives | None) -> "BridgeWork":
+        self = cls()
         self._work, self._group = work, group
+        return self
+
+    def boxed(self) -> Any:
+        return held_by_torch(self).boxed()
 
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
@@ -90,7 +105,13 @@ class BridgeWork(dist.Work):
     _source_rank = source_rank
 
 
-class _Done(BridgeWork):
+class FinishedWork(BridgeWork):
+    """What a blocking call returns. None would crash a caller in C++."""
+
+    @functools.cached_property
+    def _work(self) -> Handle:  # type: ignore[override]
+        return finished("a blocking call", [])
+
     @uncompiled
     def wait(self, timeout: timedelta | None = None) -> bool:
         return True
@@ -99,5 +120,25 @@ class _Done(BridgeWork):
         return self._work.get_future()
 
 
-#: What every blocking call returns. None would crash a caller in C++.
-DONE = _Done(finished("a blocking call", []), None)
+# A `Work` that Python passes to C++ loses its Python half with Python's last reference, and its
+# `wait` then never returns. torch keeps both halves only of one that an override has returned to
+# it. Going that way costs several times a small collective, so it is taken where torch's C++ is
+# about to keep a handle: in `boxed`, and under DDP's `join`.
+
+
+class _Returning(dist.ProcessGroup):
+    work: dist.Work
+
+    def barrier(self, *options: Any) -> dist.Work:
+        return self.work
+
+
+def held_by_torch(work: dist.Work) -> dist.Work:
+    group = _Returning(0, 1)
+    group.work = work
+    return dist.ProcessGroup.barrier(group, dist.BarrierOptions())
+
+
+def for_join(work: dist.Work) -> dist.Work:
+    """An async all-reduce's handle, in a form that DDP can keep if `join` has made the call."""
+    return held_by_torch(work) if is_counting_for_join() else work

@@ -5,18 +5,21 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from commbackend_status import command as status
-
 from .. import CommError, __version__
-from . import bench, check, info, run
+from .._status import command as status
+from . import bench, check, diff, info, probe, replay, report, run
 from .usage import Parser, UsageError
 
 SUBCOMMANDS = {
     "info": info,
     "bench": bench,
     "check": check,
+    "probe": probe,
     "run": run,
     "status": status,
+    "diff": diff,
+    "replay": replay,
+    "report": report,
 }
 
 

@@ -4,6 +4,7 @@ import argparse
 
 from tabulate import tabulate
 
+from .._base import torch_internals
 from .._base.errors import BackendUnavailableError
 from .._setup.registry import backend_class, backend_names, unavailable_reason
 from .._setup.selection import COMMON_OPTIONS
@@ -24,7 +25,17 @@ def run(arguments: argparse.Namespace) -> int:
     headers = ["backend", "available", "devices", "options", "details"]
     print(tabulate(rows, headers, disable_numparse=True))
     print(f"\nEvery backend also takes: {', '.join(COMMON_OPTIONS)}")
+    _list_torch_internals()
     return 0
+
+
+def _list_torch_internals() -> None:
+    """It comes after the backends have been loaded, since the native core then adds its own."""
+    rows = [
+        [name, "yes" if use.in_use else "no", "speed" if use.only_for_speed else "a feature"]
+        for name, use in torch_internals.USES.items()
+    ]
+    print(f"\n{tabulate(rows, ['private part of torch', 'in use', 'serves'])}")
 
 
 def _row(name: str) -> list[str]:

@@ -3,17 +3,20 @@
 import argparse
 import os
 import shutil
-import signal
-import sys
-from collections.abc import Iterable
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from .._base.errors import CommError
+from .._base.rank_exit import launcher_folder, take_note
 from .._base.values import parse_count
 from .._runtime.switches import parse_families
 from .._setup.selection import check_spec
 from .._setup.world import default_spec
-from .usage import UsageError, argument_type, parse_path, require_writable
+from .failures import Failure, report, signal_group
+from .recording import add_record_flags, finishing_the_trace, record_variables
+from .torchrun_settings import check_replaceable, check_values, host_store
+from .usage import UsageError, argument_type, parse_path, parse_whole, require_writable
 
 _PLACEMENT_FLAGS = (
     "nnodes",
@@ -42,6 +45,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=argument_type(parse_count),
         help="the number of ranks on this host",
     )
+    add(
+        "--replace",
+        metavar="N",
+        type=argument_type(parse_whole),
+        help="start a replacement for a rank that dies, up to N times on this host",
+    )
     add("--backend", metavar="SPEC", help="a config string (default: COMMBACKEND, or auto)")
     add(
         "--off",
@@ -52,6 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--debug", action="store_true", help="check that the ranks' calls match, on any backend")
     add("--wrap", action="store_true", help="keep the script's own backends, NCCL included")
     add("--trace", metavar="FILE", type=parse_path, help="record every call in FILE")
+    add_record_flags(parser)
     add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
     add("script")
     add("script_arguments", metavar="...", nargs=argparse.REMAINDER, help="the script's arguments")
@@ -72,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.parse_known_args = parse_up_to_script  # type: ignore[assignment, method-assign]
 
 
+@finishing_the_trace
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that the other subcommands do not wait for it.
     from torch.distributed import run as torchrun
@@ -84,15 +95,26 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError(f"one of torchrun's PET_ variables is not a number: {error}") from None
     settings.training_script_args = arguments.script_arguments
     _check_script(settings)
+    check_values(settings)
+    if arguments.replace:
+        check_replaceable(settings, arguments.wrap)
     os.environ.update(_environment(arguments))
-    try:
-        torchrun.run(settings)
-    except ChildFailedError as error:
-        return _report(error.failures.items())
-    except SignalException as error:  # torchrun has passed it on, and seen the ranks end
-        return 128 + error.sigval
-    except (ValueError, AssertionError, RuntimeError) as error:
-        raise CommError(f"torchrun: {error}") from error
+    _store = host_store(settings)  # it must live as long as the job
+    with launcher_folder() as folder:
+        try:
+            if arguments.replace:
+                from .replacing import run_replacing
+
+                return run_replacing(settings, arguments.replace, folder)
+            torchrun.run(settings)
+        except ChildFailedError as error:
+            return report(_failures(error.failures, folder))
+        except SignalException as error:  # it has been passed on, and the ranks have ended
+            return 128 + error.sigval
+        except CommError:
+            raise
+        except (ValueError, AssertionError, RuntimeError) as error:
+            raise CommError(f"torchrun: {error}") from error
     return 0
 
 
@@ -137,7 +159,7 @@ def _environment(arguments: argparse.Namespace) -> dict[str, str]:
     if arguments.trace:
         require_writable(arguments.trace)
         variables["COMMBACKEND_TRACE"] = str(arguments.trace.absolute())
-    return variables
+    return variables | record_variables(arguments)
 
 
 def _check_script(settings: argparse.Namespace) -> None:
@@ -152,22 +174,20 @@ def _check_script(settings: argparse.Namespace) -> None:
 def _torchrun_arguments(arguments: argparse.Namespace) -> list[str]:
     given = vars(arguments)
     words = [f"--nproc-per-node={arguments.ranks}"] if arguments.ranks else []
-    if not any(given[flag] or os.environ.get(_variable(flag)) for flag in _PLACEMENT_FLAGS):
-        # A free port lets jobs run side by side, and the host's name need not resolve.
-        words += ["--standalone", "--local-addr=127.0.0.1"]
+    if not (given["master-port"] or os.environ.get(_variable("master-port"))):
+        words += ["--master-port=0"]  # for `host_store` to choose
     flags = (*_PLACEMENT_FLAGS, *_OTHER_FLAGS)
     words += [f"--{flag}={given[flag]}" for flag in flags if given[flag] is not None]
     words += [f"--{flag}" for flag in (*_SWITCHES, "module") if given[flag]]
     return [*words, "--", arguments.script]
 
 
-def _report(failures: Iterable[tuple[int, Any]]) -> int:
-    """The status of the rank at fault. Its peers end on an exception, or on torchrun's signal."""
-    codes = {rank: failure.exitcode for rank, failure in failures}
-    rank = min(codes, key=lambda rank: ({1: 1, -signal.SIGTERM: 2}.get(codes[rank], 0), rank))
-    code: int = codes[rank]
-    if code == 1:  # any of these can be the cause, and their tracebacks say which
-        return code
-    how = f"exited with status {code}" if code > 0 else f"died: {signal.strsignal(-code)}"
-    print(f"commbackend: rank {rank} {how}", file=sys.stderr)
-    return code if code > 0 else 128 - code
+def _failures(ended: Mapping[int, Any], folder: Path) -> list[Failure]:
+    """torchrun lists first the rank whose end made it stop the others."""
+    failures = []
+    for position, (rank, process) in enumerate(ended.items()):
+        signal_group(process.pid)
+        failures.append(
+            Failure(rank, process.exitcode, take_note(folder, process.pid), not position)
+        )
+    return failures

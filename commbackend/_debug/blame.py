@@ -3,9 +3,7 @@
 A call shows only a flat bucket. So once one is found, the process's modules are searched.
 """
 
-import functools
 import gc
-import weakref
 from collections.abc import Sequence
 from typing import Any, TypeGuard, TypeVar
 
@@ -14,22 +12,12 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._base.arithmetic import dtype_name
 from .._base.dense import PLAIN_TENSORS, may_overlap
+from . import steps
 
 T = TypeVar("T")
-
-_steps: "weakref.WeakKeyDictionary[Optimizer, int]" = weakref.WeakKeyDictionary()
-
-
-@functools.cache
-def count_steps() -> None:
-    def count(optimizer: Optimizer, *arguments: Any) -> None:
-        _steps[optimizer] = _steps.get(optimizer, 0) + 1
-
-    register_optimizer_step_post_hook(count)
 
 
 def first_not_finite(tensors: Sequence[Tensor]) -> str | None:
@@ -38,7 +26,7 @@ def first_not_finite(tensors: Sequence[Tensor]) -> str | None:
         if place := _locate(tensor):
             objects = gc.get_objects()
             which = f" of tensor {number}" if len(tensors) > 1 else ""
-            counts = [_steps.get(each, 0) for each in _instances(objects, Optimizer)]
+            counts = [steps.taken_by(each) for each in _instances(objects, Optimizer)]
             step = f", in step {max(counts) + 1}" if counts else ""
             return (_in_a_model(_instances(objects, Module), tensor) or place + which) + step
     return None

@@ -1,7 +1,6 @@
 """Debug mode: the ranks compare each collective before any of them runs it."""
 
 import dataclasses
-import functools
 import hashlib
 import math
 import os
@@ -22,8 +21,10 @@ from .._group.state import state_of
 from .._ops.call import Call
 from .._ops.moves import ALL_TO_ALL_SINGLE
 from .._ops.primitives import Primitives
-from .._runtime.observers import Observer, Repeat
-from .blame import count_steps, first_not_finite
+from .._runtime.observers import Ending, Observer
+from . import steps
+from .blame import first_not_finite
+from .in_flight import WriteDetector
 
 Shape = tuple[int, ...]
 
@@ -56,55 +57,36 @@ class DebugChecks(Observer):
     def __init__(self, compare_sites: bool, check_finite: bool) -> None:
         self._compare_sites, self._check_finite = compare_sites, check_finite
         self._signatures: weakref.WeakKeyDictionary[Call, Signature] = weakref.WeakKeyDictionary()
-        self.repeats = not check_finite
+        self._writes = WriteDetector()
         if check_finite:
-            count_steps()
+            steps.count()
 
     def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
-        self._signatures[call] = self._at(_sign(group, call), call_site(sys._getframe()))
+        self._signatures[call] = signature = _sign(group, call)
+        signature.site = site = call_site(sys._getframe())
+        if site and self._compare_sites:  # hosts can keep the same program in different folders
+            signature.facts["call site"] = os.path.basename(site)
         # How a block fuses depends on all its calls, which the ranks have yet to compare.
         call.may_fuse = False
+        if deferred and not (call.is_wrapped or state_of(group).open_queue()):
+            self._writes.watch(call, site)
         return True
 
-    def begin(self, group: Primitives, call: Call) -> None:
+    def begin(self, group: Primitives, call: Call) -> Ending | None:
+        self._check(group, call)
+        return self._writes.begin(call, group.ranks[group.rank])
+
+    def _check(self, group: Primitives, call: Call) -> None:
         signature = self._signatures.pop(call)
         if self._check_finite and not call.off:
-            signature.not_finite = first_not_finite(_sent_tensors(group, call))
+            signature.not_finite = first_not_finite(call.sent)
         if call.family == "p2p":
             return _judge(group, {group.ranks[group.rank]: signature})
         # With a backend per device, the ranks may even disagree on which one a call is for.
         state = state_of(group)
-        if call.engine is (host := state.checks[call.name].engine([])):
+        if call.transport is (host := state.checks[call.name].transport([])):
             return _compare(group, signature)
-        state.executor.schedulers[host].run(_compare, group, signature)
-
-    def repeat(self, group: Primitives, call: Call, run: Repeat) -> Repeat:
-        state, op, unplaced = state_of(group), call.op.name, _sign(group, call)
-        gather, health = state.gather_bytes, state.health
-
-        @functools.cache
-        def sign(site: str | None) -> tuple[Signature, bytes, list[bytes] | None]:
-            signature = self._at(unplaced, site)
-            digest = signature.digest()
-            return signature, digest, None if digest == _NO_DIGEST else [digest] * group.size
-
-        def compare_and_run(*arguments: Any) -> None:
-            signature, digest, agreed = sign(call_site(sys._getframe()))
-            try:
-                if (digests := gather(digest)) != agreed or digests is None:
-                    call = state.check(op, *arguments)
-                    health.guard(call, lambda: _compare(group, signature, digests))
-                run(*arguments)
-            except BaseException as error:  # the peers may have gone on to the call itself
-                health.abort_local(f"left {op} on {error!r}")
-                raise
-
-        return compare_and_run
-
-    def _at(self, signature: Signature, site: str | None) -> Signature:
-        # Hosts can keep the same program in different folders.
-        fact = {"call site": os.path.basename(site)} if self._compare_sites and site else {}
-        return dataclasses.replace(signature, site=site, facts=signature.facts | fact)
+        state.engines[host].run(_compare, group, signature)
 
 
 def _sign(group: Primitives, call: Call) -> Signature:
@@ -164,25 +146,21 @@ def _abridge(shapes: Sequence[Shape]) -> str:
     return " ".join(str(list(shape)) for shape in shapes[:8]) + more
 
 
-def _sent_tensors(group: Primitives, call: Call) -> Sequence[Tensor]:
-    receives_only = call.family == "broadcast" and call.root != group.rank
-    return [] if receives_only else call.inputs
-
-
 class _DirectExchange(Exchange):
     """For a call whose turn has come already."""
 
+    all_gather_bytes = Exchange.gather_frames
+
     def run(self, op: str, *arguments: Any) -> None:
         call = state_of(self.checks.group).check(op, *arguments, False, name=self.checks.name)
-        with call.engine.eager():
+        with call.transport.eager():
             call.run()
 
 
-def _compare(group: Primitives, own: Signature, digests: list[bytes] | None = None) -> None:
-    """`digests` are given if they have been exchanged already."""
+def _compare(group: Primitives, own: Signature) -> None:
     state, digest = state_of(group), own.digest()
     exchange = _DirectExchange(state, "debug")
-    digests = digests or state.gather_bytes(digest) or exchange.gather_frames(digest)
+    digests = exchange.gather_frames(digest)
     if _NO_DIGEST in digests or len(set(digests)) > 1:
         payloads = exchange.open(own) or exchange.all_gather()
         _judge(group, dict(zip(group.ranks, map(pickle.loads, payloads), strict=True)))

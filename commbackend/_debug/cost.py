@@ -95,7 +95,8 @@ def _sample(group: Backend, step: Callable[[], object], off: frozenset[str], run
         for _ in range(runs):
             step()
         for each in states_in(state.session):
-            each.executor.drain()
+            for engine in each.engines.values():
+                engine.drain()
         return (time.perf_counter() - start) / runs
 
 

@@ -5,25 +5,25 @@ A thread looks at what the calls note anyway, so they pay nothing for it.
 
 import contextlib
 import functools
+import itertools
 import logging
 import os
 import socket
 import sys
 import threading
 import time
-import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 
 from torch.distributed import Store, TCPStore
-
-from commbackend_status import sources
-from commbackend_status.finding import Job
-from commbackend_status.report import Group, Report, Wait, spans
 
 from .._base.sites import whereabouts
 from .._base.store import unprefixed
 from .._base.ticker import Ticker
 from .._group.state import GroupState, states_in
+from .._status import sources
+from .._status.finding import Job
+from .._status.report import Group, Report, Wait, spans
+from .pace import Pace
 
 logger = logging.getLogger("commbackend")
 
@@ -47,15 +47,16 @@ def report_on(root: GroupState) -> None:
 
 class Reporter:
     def __init__(self, root: GroupState) -> None:
-        group, lookout = root.group, root.origin.lookout
+        group, liveness = root.group, root.origin.liveness
         self._root, self._rank, self._program = root, group.ranks[group.rank], threading.get_ident()
-        self._pids = lookout.pids(group.ranks) | {self._rank: os.getpid()}
+        self._pids = liveness.pids(group.ranks) | {self._rank: os.getpid()}
         self._place = (_spans(group.ranks), spans(self._pids), socket.gethostname(), os.getpid())
         self._command = " ".join(sys.argv)[:200]
         #: When each call in flight, and the present count of calls, was first seen.
         self._since: dict[Hashable, float] = {}
         self._next_look, self._quiet_ticks, self._logged = _FIRST_LOOK_SECONDS, 0, False
         self._finding: str | None = None
+        self._pace, self._chances_to_post = Pace(), itertools.count(1)
         self._page = sources.Page()
         self._report = self._look()
         self._page.write(self._report)
@@ -81,10 +82,24 @@ class Reporter:
         self._tickers, self._finding = [], None
         self._page.close()
 
-    def _tick(self) -> None:
-        self._report = report = self._look()
+    def absent_ranks(self, identity: str) -> list[int]:
+        report = self._look()
+        job = self._job(report, always_ask=True)
+        waits = [wait for wait in report.waits if wait.group == identity]
+        return sorted({rank for wait in waits for rank in job.awaited(self._rank, wait)})
+
+    def find_deadlock(self) -> str | None:
+        return self._job(self._report, always_ask=True).deadlock_of(self._rank)
+
+    def publish(self) -> None:
+        self._report = self._look()
         with contextlib.suppress(ValueError):  # it has been closed
-            self._page.write(report)
+            self._page.write(self._report)
+
+    def _tick(self) -> None:
+        self._pace.sample(states_in(self._root.session))
+        self.publish()
+        report = self._report
         longest = max((wait.seconds for wait in report.waits), default=0.0)
         if longest < _FIRST_LOOK_SECONDS:
             self._next_look, self._logged = _FIRST_LOOK_SECONDS, False
@@ -98,16 +113,21 @@ class Reporter:
                 self._next_look = min(self._next_look, _LOG_SECONDS)
             self._investigate(longest)
 
-    def _investigate(self, seconds: float) -> None:
+    def _job(self, own: Report, always_ask: bool = False) -> Job:
         nearby = sources.on_this_host(set(self._pids.values()))
-        nearby = [each for each in nearby if each.report and each.report.job == self._report.job]
-        job = Job([sources.Sighting("running", self._report), *nearby])
-        # The first waiting rank on each host asks the store, and the first of all speaks.
-        if (store := self._store) and _first_waiting(job) == self._rank and _answers(store):
+        nearby = [each for each in nearby if each.report and each.report.job == own.job]
+        job = Job(nearby := [*nearby, sources.Sighting("running", own)])
+        # To spare the store, only the first waiting rank on each host asks it routinely.
+        asks = always_ask or _first_waiting(job) == self._rank
+        if (store := self._store) and asks and _answers(store):
             with contextlib.suppress(RuntimeError):
                 posted = sources.in_store(store)
                 ours = [each for each in posted if each.report and each.report.job == job.first.job]
                 job = Job([*ours, *nearby], with_store=True) if ours else job
+        return job
+
+    def _investigate(self, seconds: float) -> None:
+        job = self._job(self._report)
         self._finding = job.finding().sentence
         if seconds >= _LOG_SECONDS and not self._logged:
             self._logged = True
@@ -119,27 +139,29 @@ class Reporter:
     def _relay(self) -> None:
         report = self._report
         is_idle = report.idle_seconds >= sources.IDLE_SECONDS
-        if self._store and (is_idle or self._posted_idle) and _answers(self._store):
+        is_due = not (next(self._chances_to_post) % sources.BUSY_POSTS_APART or report.long_waits)
+        if self._store and (is_idle or self._posted_idle or is_due) and _answers(self._store):
             sources.post(self._store, report)
             self._posted_idle = is_idle
 
     def _look(self) -> Report:
         root, now, earlier = self._root, time.monotonic(), self._since
-        noted = root.origin.lookout.waits
-        states = [each for each in states_in(root.session) if each.origin.lookout.waits is noted]
+        noted = root.origin.liveness.waits
+        states = [each for each in states_in(root.session) if each.origin.liveness.waits is noted]
         self._since = {}
 
         def age(key: Hashable) -> float:
             return now - self._since.setdefault(key, earlier.get(key, now))
 
-        groups = [*map(_describe, states)]
+        groups = [_describe(state, self._pace.waited(state.identity)) for state in states]
         waits = [
             Wait(call, state.identity, age(key) if seconds is None else seconds, awaited)
             for state in states
-            for key, call, seconds, awaited in _waits_on(state)
+            for key, call, seconds, awaited in [*state.waits()] or _waits_in_torch(state)
         ]
         waits += [Wait(call, None, now - start, ranks) for call, start, ranks in [*noted.values()]]
         waits.sort(key=lambda wait: -wait.seconds)
+        place = whereabouts(self._program, threading.main_thread().ident or 0)
         return Report(
             root.identity,
             self._rank,
@@ -147,38 +169,31 @@ class Reporter:
             self._command,
             time.time(),
             age(tuple(group.calls for group in groups)),
-            *whereabouts(self._program, threading.main_thread().ident or 0),
+            place.line,
+            place.in_library,
             groups,
             waits[:_MOST_WAITS],
+            place.in_debugger,
         )
 
 
-def _describe(state: GroupState) -> Group:
-    group, failure = state.group, state.health.failure
+def _describe(state: GroupState, waited: list[float]) -> Group:
+    group, failure, wrapped = state.group, state.health.failure, state.wrapped
     return Group(
         state.identity,
         group.group_name,
         state.backend_name,
         _spans(group.ranks),
-        state.health.collectives,
+        wrapped.collectives() if wrapped else state.health.collectives,
         str(failure).partition("\n")[0] if failure else None,
         [*failure.ranks] if failure else [],
+        bool(wrapped) or any(transport.async_mode != "thread" for transport in state.engines),
+        waited,
     )
 
 
-def _waits_on(state: GroupState) -> Iterator[tuple[Hashable, str, float | None, list[int] | None]]:
-    """Each with what tells it from the next, and its seconds and ranks where those are known."""
-    group, health, native = state.group, state.health, state.executor.native
-    if health.failure:
-        return
-    known = native.waits() if native else []
-    for call, seconds, peers in known:
-        yield None, call, seconds, [group.ranks[peer] for peer in peers]
-    if not known and (running := health.running) is not None:
-        yield (state.identity, health.collectives), str(running), None, None
-    for transfer in [] if known else state.p2p.awaited():
-        peers = [*group.ranks] if transfer.root is None else [group.ranks[transfer.root]]
-        yield weakref.ref(transfer), str(transfer), None, peers
+def _waits_in_torch(state: GroupState) -> Iterable[tuple[Hashable, str, None, list[int] | None]]:
+    return wrapped.waits() if (wrapped := state.wrapped) else ()
 
 
 def _first_waiting(job: Job) -> int | None:

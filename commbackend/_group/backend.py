@@ -17,7 +17,8 @@ from .._base.buffers import Buffer, like
 from .._base.torch_internals import uncompiled
 from .._base.values import Timeout, parse_duration
 from .._ops.primitives import Primitives
-from .._ops.transfers import P2POp, read_batch
+from .._ops.transfers import P2POp
+from .._runtime.session import current
 from .._runtime.work import Work
 from .barrier import barrier_within
 from .objects import ObjectCollectives, from_each_rank
@@ -185,10 +186,15 @@ class Backend(ObjectCollectives):
         device_ids: Sequence[int] | None = None,
         timeout: Timeout | None = None,
     ) -> Work | None:
-        """Waits for every rank. `timeout` is for a blocking one, and `device_ids` is not needed."""
-        if timeout is None or async_op:
-            return self._commbackend.gate.barrier(async_op)
-        barrier_within(self._commbackend, "barrier", timeout)
+        """Waits for every rank. `timeout` replaces the group's, and `device_ids` is not needed."""
+        state = self._commbackend
+        if timeout is None:
+            return state.gate.barrier(async_op)
+        if async_op:
+            call = state.check("barrier", True)
+            call.timeout = state.checks["barrier"].seconds(timeout)
+            return state.submit(call, async_op=True)
+        barrier_within(state, "barrier", timeout)
         return None
 
     def monitored_barrier(
@@ -223,10 +229,7 @@ class Backend(ObjectCollectives):
 
     def batch_isend_irecv(self, p2p_op_list: Sequence[P2POp]) -> list[Work]:
         """Starts the sends and receives together, and returns a handle for each."""
-        state = self._commbackend
-        if works := state.gate.batch_isend_irecv(p2p_op_list, self):
-            return works
-        return [*state.start_batch(read_batch(state.checks["batch_isend_irecv"], p2p_op_list))]
+        return self._commbackend.gate.batch_isend_irecv(p2p_op_list, self)
 
     def coalescing_manager(self, async_ops: bool = False) -> AbstractContextManager[Work]:
         """Queues this thread's calls on the group, and runs them fused when the block ends.
@@ -268,15 +271,15 @@ class Backend(ObjectCollectives):
         """
         check = self._commbackend.checks["symmetric_empty"]
         form = torch.empty(shape, dtype=dtype, device="meta")
-        engine = check.engine([] if device is None else [torch.empty(0, device=device)])
+        transport = check.transport([] if device is None else [torch.empty(0, device=device)])
         call = f"symmetric_empty({tuple(form.shape)}, {dtype_name(form.dtype)})"
         require_same_call(self.group_name, self.ranks, from_each_rank(self, call))
-        return engine.do_empty(form.numel(), form.dtype).view(form.shape)
+        return transport.do_empty(form.numel(), form.dtype).view(form.shape)
 
     def new_inner(self, backend: str, group_ranks: Sequence[int], role: str) -> "Backend":
         """For `do_connect`: a backend on some members, for this one to build on and close."""
         inner = factory.new_inner(self, backend, group_ranks, role)
-        if inner.size == self.size:  # or the members would not all answer alike
+        if inner.size == self.size:  # or `can_move` and `can_reduce` could differ between ranks
             self._commbackend.built_on.append(inner)
         return inner
 
@@ -285,11 +288,17 @@ class Backend(ObjectCollectives):
 
         By default, this and `can_reduce` ask its inner backends that have all the members.
         """
-        return all(inner.can_move(dtype) for inner in self._commbackend.built_on)
+        inners = self._commbackend.built_on
+        return not inners or all(inner.can_move(dtype) for inner in inners)
 
     def can_reduce(self, dtype: torch.dtype, op: ReduceOp) -> bool:
         """Whether its reductions give the documented result. If not, they are not asked."""
-        return all(inner.can_reduce(dtype, op) for inner in self._commbackend.built_on)
+        inners = self._commbackend.built_on
+        return not inners or all(inner.can_reduce(dtype, op) for inner in inners)
+
+
+def default_world() -> Backend | None:
+    return current.session.world  # type: ignore[return-value]
 
 
 class Factory:

@@ -5,7 +5,7 @@ from .._base.values import Timeout
 from .._ops.primitives import Primitives
 from .state import GroupState
 
-# The transport's own timeout must come second, since it may not know who is missing.
+# This timeout must expire before the transport's, which may not know who is missing.
 _MARGIN = 0.9
 
 
@@ -22,12 +22,12 @@ def barrier_within(state: GroupState, name: str, timeout: Timeout) -> None:
     spare = 0.0
     if call.family not in state.off:
         health.detector.note("barrier", state.monitored_barriers)
-        if type(call.engine).do_set_timeout is not Primitives.do_set_timeout:
+        if type(call.transport).do_set_timeout is not Primitives.do_set_timeout:
             call.timeout = seconds / _MARGIN if seconds > group.timeout else None
-        elif seconds > group.timeout:  # its timeout may be fixed, so the time beyond passes here
+        elif seconds > group.timeout:  # the transport's timeout is fixed, so wait the excess here
             spare = seconds - _MARGIN * group.timeout
             try:
-                state.origin.lookout.asking(state).wait(
+                state.origin.liveness.asking(state).wait(
                     f"{name} on group {group.group_name!r}",
                     lambda: health.has_failed_anywhere() or not missing(),
                     spare,

@@ -10,7 +10,7 @@ from torch.distributed import Store
 
 from .._base.errors import CommError, CommTimeoutError, PeerError, name_ranks
 from .._base.store import attempt, poll, publish_cause, published_cause
-from .lookout import Lookout
+from .liveness import LivenessProbe
 
 # How long rank 0 keeps the store up for the other members, once one of them has failed or gone.
 _LINGER_SECONDS = 1.0
@@ -26,10 +26,10 @@ class StoreBootstrap:
         ranks: Sequence[int],
         name: str,
         timeout: float,
-        lookout: Lookout,
+        liveness: LivenessProbe,
     ) -> None:
         self.store, self.rank, self.ranks, self.name = store, rank, ranks, name
-        self.timeout, self._lookout = timeout, lookout
+        self.timeout, self._liveness = timeout, liveness
         self._rounds, self._is_over = 0, False
 
     def share(self, value: Any) -> list[Any]:
@@ -38,9 +38,15 @@ class StoreBootstrap:
         try:
             self.store.set(keys[self.rank], json.dumps(value))
             self._wait(keys)
-            if self.store.check(keys):
+            # Asked once, so that a rank that comes just now is either named or taken.
+            absent = [] if self.store.check(keys) else self._absent(keys)
+            if not absent:
                 return [json.loads(text) for text in self.store.multi_get(keys)]
-            raise published_cause(self.store) or publish_cause(self.store, self._absent(keys))
+            text = (
+                f"{name_ranks(absent)} did not join group {self.name!r} within {self.timeout:g} s"
+            )
+            cause = published_cause(self.store)
+            raise cause or publish_cause(self.store, CommTimeoutError(text, absent))
         except CommError:
             raise
         except RuntimeError as error:
@@ -53,7 +59,7 @@ class StoreBootstrap:
     def _wait(self, keys: list[str]) -> None:
         store = self.store
         try:
-            self._lookout.wait(
+            self._liveness.wait(
                 f"set-up of group {self.name!r}",
                 lambda: store.check(keys) or store.check(["cause"]),
                 self.timeout,
@@ -77,9 +83,8 @@ class StoreBootstrap:
 
         # A transport that loses a peer while it connects can only guess at the reason.
         guessing = isinstance(error, Exception) and not isinstance(error, PeerError)
-        if gone := self._lookout.gone(self.ranks) if guessing else []:
-            text = f"set-up of group {self.name!r} lost {name_ranks(gone)}, which died or left"
-            cause = PeerError(text, gone)
+        if gone := self._liveness.gone(self.ranks) if guessing else []:
+            cause = self._liveness.network.loss(f"set-up of group {self.name!r}", gone)
 
         def give_up() -> CommError:
             first = publish_cause(self.store, cause)  # for the members who wait in `share`
@@ -98,28 +103,35 @@ class StoreBootstrap:
             self.store.delete_key("left")
             self.store.set("adjourned", "yes")
         if self.ranks[self.rank] == 0:
-            outstay(self.store, seconds, self.ranks, self._lookout)
+            wait_for_meetings_end(self.store, seconds, self.ranks, self._liveness)
 
     def _keys(self, number: int) -> list[str]:
         return [f"round{number}/{rank}" for rank in range(len(self.ranks))]
 
-    def _absent(self, keys: Sequence[str]) -> CommError:
+    def _absent(self, keys: Sequence[str]) -> list[int]:
         members = zip(self.ranks, keys, strict=True)
-        absent = [rank for rank, key in members if not self.store.check([key])]
-        return CommTimeoutError(
-            f"{name_ranks(absent)} did not join group {self.name!r} within {self.timeout:g} s",
-            absent,
-        )
+        return [rank for rank, key in members if not self.store.check([key])]
 
     def _store_lost(self, error: Exception) -> CommError:
-        return PeerError(
-            f"set-up of group {self.name!r} lost the rendezvous store, which rank 0 "
-            f"hosts unless the launcher does: {error}",
-            self._lookout.gone(self.ranks),
-        )
+        what, gone = f"set-up of group {self.name!r}", self._liveness.gone(self.ranks)
+        text = f"{what} lost the rendezvous store, which rank 0 hosts unless the launcher does"
+        why = self._liveness.network.loss("it", gone) if gone else error
+        return PeerError(f"{text}: {why}", gone)
 
 
-def outstay(store: Store, seconds: float, ranks: Sequence[int], lookout: Lookout) -> None:
+class LoneBootstrap(StoreBootstrap):
+    """For a rank that is replayed without its peers."""
+
+    def share(self, value: Any) -> list[Any]:
+        return [value] * len(self.ranks)
+
+    def _adjourn(self, seconds: float) -> None:
+        """There is nobody to wait for."""
+
+
+def wait_for_meetings_end(
+    store: Store, seconds: float, ranks: Sequence[int], liveness: LivenessProbe
+) -> None:
     """Waits for a meeting to end. Rank 0 may host the store, and may exit once it has its group."""
 
     def has_adjourned() -> bool:
@@ -127,5 +139,5 @@ def outstay(store: Store, seconds: float, ranks: Sequence[int], lookout: Lookout
 
     started = time.monotonic()
     with contextlib.suppress(PeerError):
-        lookout.wait("set-up", lambda: has_adjourned() or store.check(["cause"]), seconds, ranks)
+        liveness.wait("set-up", lambda: has_adjourned() or store.check(["cause"]), seconds, ranks)
     poll(has_adjourned, min(_LINGER_SECONDS, started + seconds - time.monotonic()))

@@ -19,7 +19,10 @@ def _all_groups() -> list[GroupState]:
 def _end_groups() -> None:
     # After a crash, waiting for async calls could take the whole timeout; the peers want the cause.
     crash = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for state in _all_groups():
+    # An inner group must outlast its owner, whose pending calls still use it.
+    for state in sorted(_all_groups(), key=lambda state: state.origin.inner):
+        if state.health.closed:
+            continue
         if crash is not None:
             state.health.abort_local(f"exited on {crash!r}")
         state.end()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from .._base.arithmetic import ReduceOp, dtype_name
 from .._base.dense import (
     LazyStaging,
     Staging,
+    are_apart,
     flat_views,
     is_lazy,
     is_part_of,
@@ -26,7 +27,7 @@ Action = Callable[["Call", Tensors, Tensors], None]
 
 
 def keep_values(call: "Call", outputs: Tensors, inputs: Tensors) -> None:
-    """What an in-place op leaves when it is off."""
+    """For an in-place op that is switched off: the tensors stay as they are."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ class Op:
     check: Callable[..., "Call"]
     #: Runs its primitive.
     exchange: Action
-    #: Leaves the outputs defined when it is off.
+    #: Runs in place of `exchange` when the op is switched off, to give the outputs defined values.
     leave: Action = keep_values
     #: The tensors whose sizes every rank knows and must agree on, if there are any.
     sized_by: Literal["inputs", "outputs"] | None = "inputs"
@@ -52,9 +53,25 @@ class Op:
     coalesced: bool = False
     #: The coalesced op that neighbouring calls of it in a block become.
     fused: "Op | None" = None
-    #: Its primitive, if that takes the first `tensor_count` arguments, its reduce op and its root.
-    primitive: str = ""
-    tensor_count: int = 1
+
+
+class Watcher(Protocol):
+    """The observers that follow a call. Leaving its `with` block ends the call."""
+
+    def begin(self, call: "Call") -> None: ...
+    def end(self, error: BaseException | None) -> None: ...
+    def __enter__(self) -> object: ...
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None: ...
+
+
+class Provenance(NamedTuple):
+    """Where in the program a call was made. The recorder notes it on the caller's thread."""
+
+    line: str | None = None
+    step: int = 0
+    #: The number of the DDP model whose bucket it reduces, from 1.
+    model: int = 0
+    has_pickles: bool = False
 
 
 class Call:
@@ -69,22 +86,22 @@ class Call:
     off = False
     internal = False  # the framework's own exchange: never off, never queued
     may_fuse = True
-    watch: Any = None  # the observers that follow it
+    watch: Watcher | None = None
+    note = Provenance()
+    needs_outputs = False  # its watch reads them, so it must end when they are ready and untouched
+    is_wrapped = False  # one of torch's own backends runs it
+    sender: int | None = None  # of a receive that has ended; relative to the group
     _result: Tensors = ()  # the caller's own tensors, once stand-ins have taken their place
 
     def __init__(
         self, op: Op, checks: Checks, outputs: Tensors, inputs: Tensors, root: int | None = None
     ) -> None:
-        self.op, self.name, self.root = op, checks.name, root
+        self.op, self.family, self.name, self.root = op, op.family, checks.name, root
         self.outputs, self.inputs = outputs, inputs
         self.tensors = inputs if outputs is inputs else [*outputs, *inputs]
-        self.engine = checks.engine(self.tensors)
+        self.transport = checks.transport(self.tensors)
         if outputs and not (len(outputs) == 1 and outputs[0].is_contiguous()):
             checks.writable(outputs)
-
-    @property
-    def family(self) -> str:
-        return self.op.family
 
     @property
     def result(self) -> list[Tensor]:
@@ -92,8 +109,14 @@ class Call:
         return list(self._result or self.outputs or self.inputs)
 
     @property
+    def sent(self) -> Tensors:
+        """Its inputs, less a broadcast's buffer on the ranks that only receive."""
+        receives_only = self.op.family == "broadcast" and self.root != self.transport.rank
+        return () if receives_only else self.inputs
+
+    @property
     def global_root(self) -> int | None:
-        return None if self.root is None else self.engine.ranks[self.root]
+        return None if self.root is None else self.transport.ranks[self.root]
 
     def describe(self) -> str:
         tensors = self.inputs or self.outputs
@@ -107,7 +130,7 @@ class Call:
 
     __str__ = describe
 
-    def essence(self) -> tuple[object, ...]:
+    def signature(self) -> tuple[object, ...]:
         """What is the same on every rank of a correct program, whichever form of the op it uses."""
         sized = getattr(self, self.op.sized_by) if self.op.sized_by else ()
         counts = [tensor.numel() for tensor in sized]
@@ -121,27 +144,35 @@ class Call:
         if self.off or not self.may_fuse or not self.tensors or self.factor is not None:
             return None
         fused = self.op if self.op.coalesced else self.op.fused
-        return fused and (fused, self.reduce_op, self.root, self.engine)
+        return fused and (fused, self.reduce_op, self.root, self.transport)
 
     def pin(self) -> None:
-        """For a call that outlasts its caller's statement."""
+        """Keeps the tensors' memory allocated, for a call that goes on in the background."""
         if self.tensors and self.tensors[0].is_cpu and not self._result:
             self._result, in_place = self.result, self.outputs is self.inputs
             self.inputs = [*map(pinned, self.inputs)]
             self.outputs = self.inputs if in_place else [*map(pinned, self.outputs)]
             self.tensors = self.inputs if in_place else [*self.outputs, *self.inputs]
 
+    def flat_sides(self) -> tuple[Tensors, Tensors] | None:
+        """Its outputs and inputs as flat views of the caller's memory, if no copy is needed."""
+        tensors = self.tensors
+        views = None if tensors and is_lazy(tensors[0]) else flat_views(tensors)
+        if views is None or self.factor is not None:
+            return None
+        if self.outputs is self.inputs:
+            return views, views
+        count = len(self.outputs)
+        if 0 < count < len(views) and not are_apart(views) and self._inputs_at_risk():
+            return None
+        return views[:count], views[count:]
+
     def run(self) -> None:
         """Hands the op flat tensors: the caller's own memory where that will do, else copies."""
-        act, tensors = self.op.leave if self.off else self.op.exchange, self.tensors
-        views = None if tensors and is_lazy(tensors[0]) else flat_views(tensors)
-        if views is not None and self.factor is None:
-            if self.outputs is self.inputs:
-                return act(self, views, views)
-            if not (self.outputs and self.inputs and self._inputs_at_risk()):
-                count = len(self.outputs)
-                return act(self, views[:count], views[count:])
-        with writing(tensors):  # inputs too: the defaults write to empty views of them
+        act = self.op.leave if self.off else self.op.exchange
+        if sides := self.flat_sides():
+            return act(self, *sides)
+        with writing(self.tensors):  # inputs too: the defaults write to empty views of them
             self._run_on_copies(act)
 
     def _run_on_copies(self, act: Action) -> None:
@@ -165,7 +196,7 @@ class Call:
             return True
         parts, wholes = (self.inputs, self.outputs)[:: 1 if self.op.sized_by == "inputs" else -1]
         pairs = zip(parts, wholes, strict=True)
-        in_place = all(is_part_of(part, whole, self.engine.rank) for part, whole in pairs)
+        in_place = all(is_part_of(part, whole, self.transport.rank) for part, whole in pairs)
         return not in_place or share_elements(wholes)
 
 

@@ -18,16 +18,16 @@ _MAX_TAG = 2**31 - 3  # transports with 31-bit tags need two of their own
 
 
 class Checks:
-    """The checks for calls of the op `name` on `group`, which has `engines` by device type."""
+    """The checks for calls of the op `name` on `group`, which has `transports` by device type."""
 
-    __slots__ = ("_backend_name", "_cpu_engine", "_engines", "group", "name")
+    __slots__ = ("_backend_name", "_cpu_transport", "_transports", "group", "name")
 
     def __init__(
-        self, group: Primitives, name: str, engines: Mapping[str, Primitives], backend_name: str
+        self, group: Primitives, name: str, transports: Mapping[str, Primitives], backend_name: str
     ) -> None:
         self.group, self.name = group, name
-        self._engines, self._backend_name = engines, backend_name
-        self._cpu_engine = engines.get("cpu")
+        self._transports, self._backend_name = transports, backend_name
+        self._cpu_transport = transports.get("cpu")
 
     def problem(self, text: str) -> str:
         return f"{self.name} on rank {self.group.ranks[self.group.rank]}: {text}"
@@ -102,7 +102,7 @@ class Checks:
         return tensors
 
     def _same_shape(self, tensor: Tensor, label: str, own: Tensor) -> None:
-        """Dims of size 1 do not count, and a flat tensor stands for any shape."""
+        """Dims of size 1 do not count, and a flat tensor matches any shape of its size."""
         if tensor.shape != own.shape:
             dims = [[size for size in t.shape if size != 1] for t in (tensor, own)]
             if tensor.numel() != own.numel() or (dims[0] != dims[1] and min(map(len, dims)) > 1):
@@ -225,29 +225,46 @@ class Checks:
             raise ValueError(self.problem(f"tag must be from 0 to {_MAX_TAG}, not {tag}"))
         return checked
 
-    def engine(self, tensors: Sequence[Tensor]) -> Primitives:
+    def transport(self, tensors: Sequence[Tensor]) -> Primitives:
         """The backend that serves the tensors' device, or the group's own if there are none."""
         for tensor in tensors:
             if not tensor.is_cpu:
                 break
         else:
             if not tensors:
-                return self._engines[self.group.device.type]
-            if self._cpu_engine is not None:
-                return self._cpu_engine
+                return self._transports[self.group.device.type]
+            if self._cpu_transport is not None:
+                return self._cpu_transport
         device = tensors[0].device
         for tensor in tensors:
             if tensor.device != device:
                 text = f"the tensors must be on one device, not on {device} and {tensor.device}"
                 raise ValueError(self.problem(text))
-        if (engine := self._engines.get(device.type)) is None:
-            text = f"{self._backend_name} takes {' and '.join(self._engines)} tensors"
-        elif device.type == engine.device.type and engine.device.index not in (None, device.index):
-            text = f"this rank is bound to {engine.device}"
+        if (transport := self._transports.get(device.type)) is None:
+            text = f"{self._backend_name} takes {' and '.join(self._transports)} tensors"
+        elif device.type == transport.device.type and transport.device.index not in (
+            None,
+            device.index,
+        ):
+            text = f"this rank is bound to {transport.device}"
         else:
-            return engine
+            return transport
         raise ValueError(self.problem(f"the tensor is on {device}, but {text}"))
 
-    def supported(self, engine: Primitives, feature: str) -> None:
-        if feature in engine.unsupported:
-            raise UnsupportedError(self.problem(engine.unsupported[feature]))
+    def supported(self, transport: Primitives, feature: str) -> None:
+        if feature in transport.unsupported:
+            raise UnsupportedError(self.problem(transport.unsupported[feature]))
+
+
+class ChecksByName(dict[str, Checks]):
+    """A group's checks, by the name that a call has in messages. Each is made on first use."""
+
+    def __init__(
+        self, group: Primitives, transports: Mapping[str, Primitives], backend_name: str
+    ) -> None:
+        self._group, self._transports, self._backend_name = group, transports, backend_name
+
+    def __missing__(self, name: str) -> Checks:
+        return self.setdefault(
+            name, Checks(self._group, name, self._transports, self._backend_name)
+        )

@@ -17,7 +17,7 @@ _WIRE = struct.Struct("<qqq24s")
 
 @dataclass(eq=False, slots=True)
 class Envelope:
-    """What a send says of itself, ahead of its data."""
+    """A message's header, which travels ahead of its data."""
 
     sender: int
     tag: int

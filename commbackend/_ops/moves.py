@@ -8,17 +8,17 @@ import torch
 from .._base.dense import equal_parts, fill
 from .call import Action, Call, Op, Tensors, for_each_dtype
 from .checks import Checks
-from .primitives import Primitives, movable
+from .primitives import Primitives, movable, primitive
 
 
-def _moved(primitive: Callable[[Primitives, Tensors, Tensors, Any], None]) -> Action:
-    """An exchange of tensors of one dtype, which go as bytes if the engine does not carry it."""
+def _moved(act: Callable[[Primitives, Tensors, Tensors, Any], None]) -> Action:
+    """An exchange of tensors of one dtype, which go as bytes if the transport does not carry it."""
 
     def exchange(call: Call, outputs: Tensors, inputs: Tensors) -> None:
-        engine = call.engine
-        if not engine.can_move((inputs or outputs)[0].dtype):
-            outputs, inputs = ([movable(engine, t) for t in side] for side in (outputs, inputs))
-        primitive(engine, outputs, inputs, call.root)
+        transport = call.transport
+        if not transport.can_move((inputs or outputs)[0].dtype):
+            outputs, inputs = ([movable(transport, t) for t in side] for side in (outputs, inputs))
+        act(transport, outputs, inputs, call.root)
 
     return exchange
 
@@ -86,8 +86,10 @@ def _check_all_to_all_single(
     return call
 
 
-_all_to_all = _moved(lambda e, outs, ins, _: e.do_all_to_all(outs, ins))
-_all_to_all_evenly = _moved(lambda e, outs, ins, _: e.do_all_to_all_single(outs[0], ins[0]))
+_all_to_all = _moved(lambda t, outs, ins, _: t.do_all_to_all(outs, ins))
+_all_to_all_evenly = _moved(
+    lambda t, outs, ins, _: primitive(t, "do_all_to_all_single")(outs[0], ins[0])
+)
 
 
 def _all_to_all_single(call: Call, outputs: Tensors, inputs: Tensors) -> None:
@@ -98,15 +100,15 @@ def _all_to_all_single(call: Call, outputs: Tensors, inputs: Tensors) -> None:
 
 
 def _barrier(call: Call, outputs: Tensors, inputs: Tensors) -> None:
-    engine = call.engine
-    if not call.holds_host or engine.async_mode == "thread":
-        return engine.do_barrier()
-    with engine.eager():
-        engine.do_barrier()
-    if engine.async_mode == "stream":
-        runtime = torch.get_device_module(engine.device)
+    transport = call.transport
+    if not call.holds_host or transport.async_mode == "thread":
+        return transport.do_barrier()
+    with transport.eager():
+        transport.do_barrier()
+    if transport.async_mode == "stream":
+        runtime = torch.get_device_module(transport.device)
         passed = runtime.Event()
-        passed.record(runtime.current_stream(engine.device))
+        passed.record(runtime.current_stream(transport.device))
         passed.synchronize()
 
 
@@ -117,7 +119,7 @@ def _leave_input_in_each(call: Call, outputs: Tensors, inputs: Tensors) -> None:
 
 def _leave_input_in_each_part(call: Call, outputs: Tensors, inputs: Tensors) -> None:
     for output, input in zip(outputs, inputs, strict=True):
-        _leave_input_in_each(call, equal_parts(output, call.engine.size), [input])
+        _leave_input_in_each(call, equal_parts(output, call.transport.size), [input])
 
 
 def _leave_what_fits(call: Call, outputs: Tensors, inputs: Tensors) -> None:
@@ -126,7 +128,7 @@ def _leave_what_fits(call: Call, outputs: Tensors, inputs: Tensors) -> None:
 
 
 def _leave_own_entry(call: Call, outputs: Tensors, inputs: Tensors) -> None:
-    fill(outputs[0], inputs[call.engine.rank] if inputs else outputs[0][:0])
+    fill(outputs[0], inputs[call.transport.rank] if inputs else outputs[0][:0])
 
 
 # Only a coalescing block makes it.
@@ -134,29 +136,30 @@ _BROADCAST_COALESCED = Op(
     "broadcast_coalesced",
     "broadcast",
     _check_broadcast,
-    for_each_dtype(_moved(lambda e, _, ins, root: e.do_broadcast_coalesced(ins, root))),
+    for_each_dtype(
+        _moved(lambda t, _, ins, root: primitive(t, "do_broadcast_coalesced")(ins, root))
+    ),
     coalesced=True,
 )
 BROADCAST = Op(
     "broadcast",
     "broadcast",
     _check_broadcast,
-    _moved(lambda e, _, ins, root: e.do_broadcast(ins[0], root)),
+    _moved(lambda t, _, ins, root: t.do_broadcast(ins[0], root)),
     fused=_BROADCAST_COALESCED,
-    primitive="do_broadcast",
 )
 GATHER = Op(
     "gather",
     "gather",
     _check_gather,
-    _moved(lambda e, outs, ins, root: e.do_gather(outs, ins[0], root)),
+    _moved(lambda t, outs, ins, root: t.do_gather(outs, ins[0], root)),
     _leave_input_in_each,
 )
 SCATTER = Op(
     "scatter",
     "scatter",
     _check_scatter,
-    _moved(lambda e, outs, ins, root: e.do_scatter(outs[0], ins, root)),
+    _moved(lambda t, outs, ins, root: t.do_scatter(outs[0], ins, root)),
     _leave_own_entry,
     sized_by="outputs",
 )
@@ -164,7 +167,7 @@ ALL_GATHER = Op(
     "all_gather",
     "all_gather",
     _check_all_gather,
-    _moved(lambda e, outs, ins, _: e.do_all_gather_list(outs, ins[0])),
+    _moved(lambda t, outs, ins, _: primitive(t, "do_all_gather_list")(outs, ins[0])),
     _leave_input_in_each,
     sized_by="outputs",
     uneven=True,
@@ -173,7 +176,9 @@ ALL_GATHER_COALESCED = Op(
     "all_gather_coalesced",
     "all_gather",
     _check_all_gather_pairs,
-    for_each_dtype(_moved(lambda e, outs, ins, _: e.do_all_gather_coalesced(outs, ins))),
+    for_each_dtype(
+        _moved(lambda t, outs, ins, _: primitive(t, "do_all_gather_coalesced")(outs, ins))
+    ),
     _leave_input_in_each_part,
     meets=True,
     in_place=True,
@@ -183,13 +188,11 @@ ALL_GATHER_SINGLE = Op(
     "all_gather_single",
     "all_gather",
     _check_all_gather_single,
-    _moved(lambda e, outs, ins, _: e.do_all_gather(outs[0], ins[0])),
+    _moved(lambda t, outs, ins, _: t.do_all_gather(outs[0], ins[0])),
     _leave_input_in_each_part,
     meets=True,
     in_place=True,
     fused=ALL_GATHER_COALESCED,
-    primitive="do_all_gather",
-    tensor_count=2,
 )
 ALL_TO_ALL = Op(
     "all_to_all",
@@ -208,8 +211,6 @@ ALL_TO_ALL_SINGLE = Op(
     _leave_what_fits,
     sized_by=None,
     uneven=True,
-    primitive="do_all_to_all_single",
-    tensor_count=2,
 )
 BARRIER = Op(
     "barrier",
@@ -217,6 +218,4 @@ BARRIER = Op(
     lambda op, check: Call(op, check, (), ()),
     _barrier,
     meets=True,
-    primitive="do_barrier",
-    tensor_count=0,
 )

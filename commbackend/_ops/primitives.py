@@ -12,13 +12,16 @@ the search with an attribute `suspects`, the group ranks whose connections are d
 """
 
 import abc
+import functools
+import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
-from torch.distributed import Store
+from torch.distributed import Store, Work
 
 from .._base.arithmetic import ReduceOp, reduce_locally
 from .._base.dense import equal_parts, view_as
@@ -32,7 +35,7 @@ class Primitives(abc.ABC):
 
     #: The device types whose tensors it takes.
     device_types: ClassVar[tuple[str, ...]] = ("cpu",)
-    #: `auto` tries higher priorities first, and never tries None.
+    #: `auto` tries higher priorities first, and never None. A backend's subclass inherits none.
     priority: ClassVar[int | None] = None
     #: The options of its config string, each with a parser. `self.options` holds those given.
     option_parsers: ClassVar[Mapping[str, Callable[[str], Any]]] = {}
@@ -42,6 +45,8 @@ class Primitives(abc.ABC):
     async_mode: ClassVar[Literal["thread", "stream", "inline"]] = "thread"
     #: Whether it wants `do_announce`.
     compares_calls: ClassVar[bool] = False
+    #: Whether it listens on no port outside the option `ports`. If not, it is refused with that.
+    keeps_to_ports: ClassVar[bool] = False
 
     rank: int
     size: int
@@ -90,7 +95,10 @@ class Primitives(abc.ABC):
 
     @abc.abstractmethod
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        """Starts a receive, without blocking. With no `src`, it takes any sender."""
+        """Starts a receive, without blocking. With no `src`, it takes any sender.
+
+        If it has a parameter `at_most`, that is set as in a `Message`.
+        """
 
     # Lifetime and abilities.
 
@@ -124,6 +132,14 @@ class Primitives(abc.ABC):
         """Asked once, after `do_connect`."""
         return Shortcuts()
 
+    def do_start(self, primitive: str, *arguments: Any) -> Work | None:
+        """For a backend on streams: starts that `do_` method's exchange on a stream of its own.
+
+        It returns torch's handle of the call. With None, nothing has started, and the framework
+        runs the method on its side stream.
+        """
+        return None
+
     def can_move(self, dtype: torch.dtype) -> bool:
         """Whether it carries this dtype. If not, it is given the same memory as uint8."""
         return True
@@ -143,6 +159,8 @@ class Primitives(abc.ABC):
         transfers = []
         for message in messages:
             start: Callable[..., Transfer] = self.do_isend if message.is_send else self.do_irecv
+            if message.at_most and "at_most" in _receive_parameters(type(self)):
+                start = functools.partial(start, at_most=True)
             transfers.append(start(message.tensor, message.peer, message.tag))
         return transfers
 
@@ -154,7 +172,7 @@ class Primitives(abc.ABC):
             for peer in range(self.size)
             if peer != self.rank and tensors[peer].numel()
         ]
-        transfers = self.do_batch(messages) if messages else []
+        transfers = primitive(self, "do_batch")(messages) if messages else []
         outputs[self.rank].copy_(inputs[self.rank])
         for transfer in transfers:
             transfer.wait()
@@ -220,7 +238,7 @@ class Primitives(abc.ABC):
         for piece in chunks(output.numel(), output.element_size() * self.size):
             outgoing = movable(self, rows[:, piece].contiguous().view(-1))
             incoming = torch.empty_like(outgoing)
-            self.do_all_to_all_single(incoming, outgoing)
+            primitive(self, "do_all_to_all_single")(incoming, outgoing)
             parts = [
                 part.view(input.dtype) for part in equal_parts(incoming, self.size) if part.numel()
             ]
@@ -273,9 +291,55 @@ class Primitives(abc.ABC):
             split_rows(reduced, outputs[bucket], 1)
 
 
-def movable(engine: Primitives, tensor: Tensor) -> Tensor:
-    """The tensor, or its bytes if the engine does not carry its dtype."""
-    return tensor if engine.can_move(tensor.dtype) else view_as(tensor, torch.uint8)
+#: Each collective's primitive, with those of its other forms, whose defaults rest on it.
+FORMS = {
+    "do_all_reduce": ["do_all_reduce_coalesced"],
+    "do_reduce": [],
+    "do_reduce_scatter": ["do_reduce_scatter_list", "do_reduce_scatter_coalesced"],
+    "do_broadcast": ["do_broadcast_coalesced"],
+    "do_all_gather": ["do_all_gather_list", "do_all_gather_coalesced"],
+    "do_gather": [],
+    "do_scatter": [],
+    "do_all_to_all": ["do_all_to_all_single"],
+    "do_barrier": [],
+}
+#: The methods whose overrides an inherited method could bypass.
+_BYPASSES: dict[str, Sequence[str]] = {
+    **{form: [plain] for plain, forms in FORMS.items() for form in forms},
+    "do_batch": ["do_isend", "do_irecv"],
+    **dict.fromkeys(("shortcuts", "do_start"), (*FORMS, *itertools.chain(*FORMS.values()))),
+}
+
+
+def primitive(transport: Primitives, name: str) -> Callable[..., Any]:
+    """The transport's method, or the default if the inherited one would bypass an override.
+
+    A subclass that overrides `do_all_reduce` must get coalesced all-reduces too, although its base
+    has a faster way to run them.
+    """
+    if _bypasses_override(type(transport), name):
+        return functools.partial(getattr(Primitives, name), transport)
+    return getattr(transport, name)  # type: ignore[no-any-return]
+
+
+@functools.cache
+def _bypasses_override(cls: type, name: str) -> bool:
+    for base in cls.__mro__:
+        if name in vars(base):
+            return False
+        if any(other in vars(base) for other in _BYPASSES.get(name, ())):
+            return True
+    return False
+
+
+@functools.cache
+def _receive_parameters(cls: type[Primitives]) -> Mapping[str, object]:
+    return inspect.signature(cls.do_irecv).parameters
+
+
+def movable(transport: Primitives, tensor: Tensor) -> Tensor:
+    """The tensor, or its bytes if the transport does not carry its dtype."""
+    return tensor if transport.can_move(tensor.dtype) else view_as(tensor, torch.uint8)
 
 
 def _in_buckets(
@@ -292,15 +356,15 @@ def _in_buckets(
 
 
 def _gather_in_chunks(
-    engine: Primitives, tensor: Tensor, unit: int = 1
+    transport: Primitives, tensor: Tensor, unit: int = 1
 ) -> Iterator[tuple[slice, Sequence[Tensor]]]:
     """Each piece of `tensor` with every rank's copy. Pieces are whole multiples of `unit`."""
-    for piece in chunks(tensor.numel(), tensor.element_size() * engine.size, unit):
+    for piece in chunks(tensor.numel(), tensor.element_size() * transport.size, unit):
         own = tensor[piece]
-        gathered = own.new_empty(own.numel() * engine.size)
-        engine.do_all_gather(gathered, own)
+        gathered = own.new_empty(own.numel() * transport.size)
+        transport.do_all_gather(gathered, own)
         if own.numel():
-            yield piece, equal_parts(gathered, engine.size)
+            yield piece, equal_parts(gathered, transport.size)
 
 
 def _replace(tensors: Sequence[Tensor], index: int, tensor: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ from .._base.dense import equal_parts, fill
 from .call import Action, Call, Op, Tensors, for_each_dtype
 from .checks import Checks
 from .lowering import plan_reduction
-from .primitives import Primitives
+from .primitives import Primitives, primitive
 
 
 def _reduction(
@@ -25,20 +25,20 @@ def _reduction(
     return call
 
 
-def _lowered(primitive: Callable[[Primitives, Tensors, Tensors, ReduceOp, Any], None]) -> Action:
-    """An exchange that gets round a dtype or a reduce op that the engine lacks."""
+def _lowered(act: Callable[[Primitives, Tensors, Tensors, ReduceOp, Any], None]) -> Action:
+    """An exchange that gets round a dtype or a reduce op that the transport lacks."""
 
     def exchange(call: Call, outputs: Tensors, inputs: Tensors) -> None:
-        engine, dtype, op = call.engine, inputs[0].dtype, call.reduce_op
+        transport, dtype, op = call.transport, inputs[0].dtype, call.reduce_op
         assert op
         if flushes_denormals() and inputs[0].is_cpu:  # or one rank's mode would change the result
             with keeping_denormals():
                 return exchange(call, outputs, inputs)
-        if engine.can_reduce(dtype, op):
-            return primitive(engine, outputs, inputs, op, call.root)
-        plan = plan_reduction(engine, dtype, op)
+        if transport.can_reduce(dtype, op):
+            return act(transport, outputs, inputs, op, call.root)
+        plan = plan_reduction(transport, dtype, op)
         outputs = plan.views(outputs)
-        primitive(plan.engine, outputs, plan.views(inputs), plan.op, call.root)
+        act(plan.transport, outputs, plan.views(inputs), plan.op, call.root)
         plan.finish(outputs)
 
     return exchange
@@ -84,14 +84,16 @@ def _check_pairs(op: Op, check: Checks, outputs: Any, inputs: Any, reduce_op: An
 
 def _leave_own_part(call: Call, outputs: Tensors, inputs: Tensors) -> None:
     for output, input in zip(outputs, inputs, strict=True):
-        fill(output, equal_parts(input, call.engine.size)[call.engine.rank])
+        fill(output, equal_parts(input, call.transport.size)[call.transport.rank])
 
 
 ALL_REDUCE_COALESCED = Op(
     "all_reduce_coalesced",
     "all_reduce",
     _check_all_reduce_coalesced,
-    for_each_dtype(_lowered(lambda e, outs, _, op, root: e.do_all_reduce_coalesced(outs, op))),
+    for_each_dtype(
+        _lowered(lambda t, outs, _, op, root: primitive(t, "do_all_reduce_coalesced")(outs, op))
+    ),
     meets=True,
     coalesced=True,
 )
@@ -99,24 +101,22 @@ ALL_REDUCE = Op(
     "all_reduce",
     "all_reduce",
     _check_all_reduce,
-    _lowered(lambda e, outs, _, op, root: e.do_all_reduce(outs[0], op)),
+    _lowered(lambda t, outs, _, op, root: t.do_all_reduce(outs[0], op)),
     meets=True,
     fused=ALL_REDUCE_COALESCED,
-    primitive="do_all_reduce",
 )
 REDUCE = Op(
     "reduce",
     "reduce",
     _check_reduce,
-    _lowered(lambda e, _, ins, op, root: e.do_reduce(ins[0], op, root)),
-    primitive="do_reduce",
+    _lowered(lambda t, _, ins, op, root: t.do_reduce(ins[0], op, root)),
 )
 REDUCE_SCATTER = Op(
     "reduce_scatter",
     "reduce_scatter",
     _check_list,
-    _lowered(lambda e, outs, ins, op, _: e.do_reduce_scatter_list(outs[0], ins, op)),
-    lambda call, outputs, inputs: fill(outputs[0], inputs[call.engine.rank]),
+    _lowered(lambda t, outs, ins, op, _: primitive(t, "do_reduce_scatter_list")(outs[0], ins, op)),
+    lambda call, outputs, inputs: fill(outputs[0], inputs[call.transport.rank]),
     uneven=True,
 )
 REDUCE_SCATTER_COALESCED = Op(
@@ -124,7 +124,9 @@ REDUCE_SCATTER_COALESCED = Op(
     "reduce_scatter",
     _check_pairs,
     for_each_dtype(
-        _lowered(lambda e, outs, ins, op, _: e.do_reduce_scatter_coalesced(outs, ins, op))
+        _lowered(
+            lambda t, outs, ins, op, _: primitive(t, "do_reduce_scatter_coalesced")(outs, ins, op)
+        )
     ),
     _leave_own_part,
     sized_by="outputs",
@@ -136,12 +138,10 @@ REDUCE_SCATTER_SINGLE = Op(
     "reduce_scatter_single",
     "reduce_scatter",
     _check_single,
-    _lowered(lambda e, outs, ins, op, _: e.do_reduce_scatter(outs[0], ins[0], op)),
+    _lowered(lambda t, outs, ins, op, _: t.do_reduce_scatter(outs[0], ins[0], op)),
     _leave_own_part,
     sized_by="outputs",
     meets=True,
     in_place=True,
     fused=REDUCE_SCATTER_COALESCED,
-    primitive="do_reduce_scatter",
-    tensor_count=2,
 )

@@ -29,7 +29,7 @@ class P2POp:
 
 
 class PointToPoint(Call):
-    """It is started and later finished, where a collective is run."""
+    """A send or receive. Unlike a collective it is not `run`, but started and later finished."""
 
     def __init__(
         self, op: Op, check: Checks, tensor: Any, tag: Any, peer: Any, group_peer: Any
@@ -38,14 +38,14 @@ class PointToPoint(Call):
         tensors = [check.tensor(tensor, "tensor", written=not is_send)]
         super().__init__(op, check, [] if is_send else tensors, tensors if is_send else [])
         self.tag = check.tag(tag)
-        check.supported(self.engine, "p2p")
+        check.supported(self.transport, "p2p")
         if self.tag:
-            check.supported(self.engine, "tags")
+            check.supported(self.transport, "tags")
         if is_send or peer is not None or group_peer is not None:
             self.root = check.peer("dst" if is_send else "src", peer, group_peer)
         else:
-            check.supported(self.engine, "any_source")
-            if self.engine.size == 1:
+            check.supported(self.transport, "any_source")
+            if self.transport.size == 1:
                 raise ValueError(check.problem("no other rank is there to receive from"))
 
     def message(self) -> Message:
@@ -57,8 +57,8 @@ class PointToPoint(Call):
                 if self.is_send
                 else self._staging.output(tensor, at_most)
             )
-            self._flat = movable(self.engine, staged)
-        return Message(self.is_send, self._flat, self.root, self.tag, at_most)
+            self.flat = movable(self.transport, staged)
+        return Message(self.is_send, self.flat, self.root, self.tag, at_most)
 
     def finish(self) -> None:
         with writing(self.tensors):

@@ -58,9 +58,6 @@ class Shortcuts:
     all_to_all_single: Callable[[Any, Any], bool] = _decline  # even splits only
 
 
-NO_SHORTCUTS = Shortcuts()
-
-
 @dataclass(frozen=True)
 class Rendezvous:
     """A rank's place in the job, and a store that all the ranks reach."""

@@ -1,7 +1,7 @@
 """Calls that are made while `make_fx`, `jit.trace` or fake tensors capture a program.
 
-Those see only torch's operators. So a call becomes one, which holds its tensors and a recipe for
-the rest, and makes the ordinary call when it runs.
+Those tracers see only torch's operators. So a call is recorded as an operator that takes its
+tensors and a JSON recipe of its other arguments, and that makes the real call when it runs.
 """
 
 import itertools
@@ -36,8 +36,14 @@ def is_capturing() -> bool:
     return is_jit_tracing()  # type: ignore[no-any-return]
 
 
-def capture(replay: Replay, op: str, arguments: Sequence[Any]) -> "CapturedWork":
-    """`arguments` end with `async_op`."""
+def capture(replay: Replay, ranks: Sequence[int], op: str, arguments: Sequence[Any]) -> Any:
+    """Returns what the call would. `arguments` end with `async_op`; `ranks` are the group's."""
+    async_op, sender = arguments[-1], None
+    if op.startswith("recv") and not async_op:
+        _, _, peer, group_peer, _ = arguments
+        if peer is None and group_peer is None:
+            raise UnsupportedError(f"a traced {op} cannot learn its peer; name one")
+        sender = peer if group_peer is None else ranks[group_peer]
     tensors: list[Tensor] = []
 
     def encode(value: Any) -> dict[str, Any]:
@@ -52,7 +58,7 @@ def capture(replay: Replay, op: str, arguments: Sequence[Any]) -> "CapturedWork"
     number = next(_numbers)
     recipe = json.dumps([op, number, id(replay), arguments], default=encode)
     _record(recipe, tensors)
-    return CapturedWork(op, tensors, number)
+    return CapturedWork(op, tensors, number) if async_op else sender
 
 
 class CapturedWork(Handle):

@@ -13,21 +13,16 @@ from .._base.torch_internals import uncompiled
 from .._ops.call import Call
 from .._ops.table import OPS
 from .._ops.transfers import PointToPoint
-from .executor import Executor
-from .fusion import Flush
-from .native import NativePath
-from .p2p import P2PEngine
+from .engines.base import BLOCK_ENDED, BLOCK_NAME, Engine
+from .fusion import BlockOwner, Flush
 from .work import Deferred, Handle, finished
-
-_BLOCK = "the coalescing block"
-_ENDED = finished(_BLOCK, [])
 
 
 class Queue:
-    """One thread's calls on one group. The native path keeps them, until it declines one."""
+    """One thread's calls on one group. The engine `held_by` queues them until it declines one."""
 
-    def __init__(self, executor: Executor, p2p: P2PEngine, native: NativePath | None) -> None:
-        self._executor, self._p2p, self._native = executor, p2p, native
+    def __init__(self, owner: BlockOwner, held_by: Engine | None) -> None:
+        self._owner, self._held_by = owner, held_by
         self._calls: list[Call] = []
         self._handles: dict[Call, Deferred] = {}
         #: The blocks that are open, outermost first: each with the calls before it, and its guard.
@@ -36,16 +31,16 @@ class Queue:
 
     @property
     def calls(self) -> list[Call]:
-        native, self._native = self._native, None
-        for name, (*arguments, _) in native.take_block() if native else ():
+        held_by, self._held_by = self._held_by, None
+        for name, (*arguments, _) in held_by.take_block() if held_by else ():
             op = OPS[name]
-            self._calls.append(op.check(op, self._executor.checks[name], *arguments))
+            self._calls.append(op.check(op, self._owner.checks[name], *arguments))
         return self._calls
 
     def add(self, call: Call, async_op: bool) -> Handle | None:
         if isinstance(call, PointToPoint) and not async_op and call.root is None:
             text = "inside a coalescing block the sender is not known yet; pass src, or use irecv"
-            raise ValueError(self._executor.checks[call.name].problem(text))
+            raise ValueError(self._owner.checks[call.name].problem(text))
         self.calls.append(call)
         if async_op:
             self._handles[call] = Deferred(call.name, call.result)
@@ -59,7 +54,7 @@ class Queue:
             ):
                 raise ValueError(
                     f"{call.name} shares memory with a queued {queued.name} in the block "
-                    f"of group {self._executor.group.group_name!r}; call it after that block"
+                    f"of group {self._owner.group.group_name!r}; call it after that block"
                 )
 
     def drop_block(self) -> None:
@@ -71,34 +66,30 @@ class Queue:
             error = CommError(f"{handle.name} never ran: an exception ended its block")
             handle.release(finished(handle.name, [], error))
 
-    def end_block(self, async_op: bool, natively: bool) -> bool:
-        """Returns whether the native path ran it, which leaves the queue as it was made."""
+    def end_block(self, async_op: bool) -> None:
         block, earlier, _ = self.open.pop()
-        if natively and self._native:
+        if self._held_by and self._owner.is_direct:
             try:
-                pending = self._native.run_block(block.result, async_op)
+                return block.release(self._held_by.run_block(block.result, async_op))
             except CommError as error:
-                block.release(finished(_BLOCK, [], error))
-                self._executor.health.raise_known(error)
-            block.release(self._executor.native_work(pending) if pending else _ENDED)
-            return True
+                block.release(finished(BLOCK_NAME, [], error))
+                self._owner.health.raise_known(error)
         block.result += [tensor for call in self._since(earlier) for tensor in call.result]
         self._ended.append(block)
         if not self.open:
             self.flush(async_op)
             if not async_op:
                 block.wait()
-        return False
 
     def flush(self, async_op: bool) -> None:
-        flush = Flush(self._executor, self._p2p, self.calls, self._handles, self._ended)
+        flush = Flush(self._owner, self.calls, self._handles, self._ended)
         waiting = [*self._handles.values(), *self._ended]
         self._calls, self._handles, self._ended = [], {}, []
-        work = _ENDED
+        work = BLOCK_ENDED
         try:
             work = flush.start(async_op) or work
         except Exception as error:
-            work = finished(_BLOCK, [], error)
+            work = finished(BLOCK_NAME, [], error)
             raise
         finally:
             for handle in waiting:
@@ -110,15 +101,15 @@ class Queue:
 
 
 class _GuardedExit:
-    """A block's `__exit__`, whose loss shows that its `with` statement is over.
+    """Notices when a block's `with` statement has ended without running its `__exit__`.
 
-    Python can take Ctrl-C on the way into a function, before any `try` in it. The block would then
-    stay open, and swallow all later calls. But the statement holds the only reference to the
-    `__exit__` that it looked up just before `__enter__`, and drops that however it ends.
+    Ctrl-C can land on the way into `__exit__`, before any `try` in it. The block would then stay
+    open, and swallow all later calls. But the statement holds the only reference to the `__exit__`
+    that it looked up, and drops it however it ends. A weak reference then calls `Block.abandon`.
     """
 
     def __init__(self) -> None:
-        #: By thread.
+        #: By thread, the `__exit__` that was looked up last.
         self.latest: dict[int, weakref.ref[Any]] = {}
 
     def __get__(self, block: "Block | None", kind: "type[Block]") -> Callable[..., None]:
@@ -135,38 +126,25 @@ _exit = _GuardedExit()
 class Block(contextlib.ContextDecorator):
     """A group's `coalescing_manager`. One serves every thread and depth."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        p2p: P2PEngine,
-        queues: dict[Any, Queue],
-        is_native: Callable[[], bool],
-        async_ops: bool,
-    ) -> None:
-        self._executor, self._p2p, self._queues = executor, p2p, queues
-        self._is_native, self._async_ops = is_native, async_ops
-        #: A native queue to use again: making one costs as much as a small call.
-        self._spare: Queue | None = None
+    def __init__(self, owner: BlockOwner, queues: dict[Any, Queue], async_ops: bool) -> None:
+        self._owner, self._queues, self._async_ops = owner, queues, async_ops
 
     @uncompiled
     def __enter__(self) -> Handle:
-        # Python takes Ctrl-C only around calls, so there is none after the block has opened.
-        executor, block = self._executor, Deferred(_BLOCK, [])
-        key = get_ident(), executor.group
+        # Ctrl-C lands only around calls, so no unguarded call may follow the block's opening.
+        owner, block = self._owner, Deferred(BLOCK_NAME, [])
+        key = get_ident(), owner.group
         guard = _exit.latest.pop(key[0], None)
         if self._queues and (queue := self._queues.get(key)):
             queue.open += [(block, queue.calls[:], guard)]
             return block
-        native = executor.native if not self._queues and self._is_native() else None
-        if native and self._spare:
-            queue, self._spare = self._spare, None
-        else:
-            queue = Queue(executor, self._p2p, native)
+        held_by = owner.main_engine if owner.is_direct and not self._queues else None
+        queue = Queue(owner, held_by)
         queue.open += [(block, [], guard)]
         self._queues[key] = queue
-        if native:
+        if held_by:
             try:
-                native.open_block()
+                held_by.open_block()
             except BaseException:
                 del self._queues[key]
                 queue.drop_block()
@@ -178,20 +156,20 @@ class Block(contextlib.ContextDecorator):
     @uncompiled
     def leave(self, kind: object, error: object, trace: object) -> None:
         try:
-            key = get_ident(), self._executor.group
+            key = get_ident(), self._owner.group
             if (queue := self._queues.get(key)) is None:  # an inner block has been abandoned
-                return self._executor.health.raise_if_failed() if kind is None else None
+                return self._owner.health.raise_if_failed() if kind is None else None
             if len(queue.open) == 1:
                 del self._queues[key]
             if kind is not None:
                 queue.drop_block()
-            elif queue.end_block(self._async_ops, self._is_native()):
-                self._spare = queue
+            else:
+                queue.end_block(self._async_ops)
         except Exception:
             raise
         except BaseException as interrupt:  # nobody knows how much of the block has run
-            self._queues.pop((get_ident(), self._executor.group), None)
-            self._executor.health.abort_local(f"left {_BLOCK} on {interrupt!r}")
+            self._queues.pop((get_ident(), self._owner.group), None)
+            self._owner.health.abort_local(f"left {BLOCK_NAME} on {interrupt!r}")
             raise
 
     def abandon(self, guard: object) -> None:
@@ -200,4 +178,4 @@ class Block(contextlib.ContextDecorator):
                 del self._queues[key]
                 while queue.open:
                     queue.drop_block()
-                self._executor.health.abort_local(f"was interrupted at the end of {_BLOCK}")
+                self._owner.health.abort_local(f"was interrupted at the end of {BLOCK_NAME}")

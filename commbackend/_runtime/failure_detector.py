@@ -1,6 +1,7 @@
 """Finds the rank at fault, through the store, when a transport only knows that something broke."""
 
 import json
+import threading
 from collections.abc import Sequence
 
 from torch.distributed import Store
@@ -11,6 +12,8 @@ from .._base.store import attempt, poll, publish_cause, published_cause, read_pr
 
 # How long ranks that failed together may take to say so.
 _GRACE_SECONDS = 1.0
+# How long a mismatch waits to hear that a second thread took part, in a program that has one.
+_THREAD_SECONDS = 0.3
 
 
 class FailureDetector:
@@ -69,12 +72,33 @@ class FailureDetector:
         ]
         return type(error)(str(error) + "".join(lines), error.ranks)
 
+    def note_thread(self, maker: threading.Thread) -> None:
+        """For each thread that meets a mismatch. `maker` is the one that made the group."""
+        if (thread := threading.current_thread()) is not maker and _is_programs(thread):
+            text = (
+                f"\n  two threads used group {self._name!r} on rank {self._ranks[self._rank]}: "
+                f"{maker.name!r} made it, and {thread.name!r} made a call. Threads can take turns "
+                "in another order on each rank, so give each one a group of its own"
+            )
+            attempt(lambda: self._store.compare_set("threads", "", text), _GRACE_SECONDS)
+
+    def about_threads(self) -> str:
+        """What any member has noted. Nothing is tracked before a failure, so calls pay nothing."""
+
+        def read() -> str:
+            has_several = sum(map(_is_programs, threading.enumerate())) > 1
+            found = poll(lambda: self._store.check(["threads"]), _THREAD_SECONDS * has_several)
+            return self._store.get("threads").decode() if found else ""
+
+        return attempt(read, _GRACE_SECONDS) or ""
+
     def _hold_roll_call(
         self, number: int, call: str, peer: int | None, error: OSError
     ) -> CommError:
         keys, timed_out = self._keys("broke"), isinstance(error, TimeoutError)
         differs = isinstance(error, CallsDiffer)
-        self._store.set(keys[self._rank], json.dumps([number, call, timed_out, differs]))
+        down = [self._ranks[rank] for rank in getattr(error, "suspects", ())]
+        self._store.set(keys[self._rank], json.dumps([number, call, timed_out, differs, down]))
         awaited = keys if peer is None else [keys[peer]]
         poll(lambda: self._store.check(awaited) or self._store.check(["cause"]), _GRACE_SECONDS)
         reports = dict(zip(self._ranks, read_present(self._store, keys), strict=True))
@@ -84,7 +108,6 @@ class FailureDetector:
         # The first rank to time out breaks its links, which the others see as a lost connection.
         timed_out = any(report[2] for report in reports.values() if report)
         if not timed_out:  # a silent rank whose link is up is only busy
-            down = [self._ranks[rank] for rank in getattr(error, "suspects", ())]
             silent = [rank for rank in silent if rank in down] or silent
         if silent:
             return publish_cause(self._store, self._blame(call, silent, timed_out))
@@ -96,7 +119,11 @@ class FailureDetector:
             cause = MismatchError(text + lines)
         else:
             kind = CommTimeoutError if timed_out else PeerError
-            cause = kind(f"group {self._name!r} lost a link between live ranks: {error}{lines}")
+            ends = [(a, b) for a, r in reports.items() for b in r[4] if a in reports[b][4]]
+            link = "a link between live ranks"
+            if ends and not timed_out:
+                link = "the link between rank {} and rank {}, which are both alive".format(*ends[0])
+            cause = kind(f"group {self._name!r} lost {link}: {error}{lines}")
         return publish_cause(self._store, cause)
 
     def _blame(self, call: str, ranks: Sequence[int], timed_out: bool) -> CommError:
@@ -107,3 +134,8 @@ class FailureDetector:
 
     def _keys(self, topic: str) -> list[str]:
         return [f"{topic}/{rank}" for rank in range(len(self._ranks))]
+
+
+def _is_programs(thread: threading.Thread) -> bool:
+    """Ours run the calls of other threads, and so do torch's, which Python names "Dummy"."""
+    return not thread.name.startswith(("commbackend", "Dummy"))

@@ -1,68 +1,83 @@
 """Runs a coalescing block's calls as few exchanges.
 
-shm's native path makes the same exchanges, since some ranks may take that and others this.
+The C++ core must make the same exchanges: some ranks may run a block there, and others here.
 """
 
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import torch
 
 from .._base.arithmetic import ReduceOp
 from .._base.dense import extent, is_freed, may_overlap
 from .._ops.call import Call
+from .._ops.checks import ChecksByName
+from .._ops.primitives import Primitives
 from .._ops.reductions import ALL_REDUCE
 from .._ops.transfers import PointToPoint
-from .executor import Executor
-from .p2p import P2PEngine
+from .engines.base import BLOCK_NAME, Engine
+from .health import Health
+from .transfers import Transfers
 from .work import Deferred, Handle
 
 
+class BlockOwner(Protocol):
+    """What a coalescing block needs of its group's runtime."""
+
+    group: Primitives
+    health: Health
+    checks: ChecksByName
+    engines: Mapping[Primitives, Engine]
+    transfers: Transfers
+    main_engine: Engine
+    is_direct: bool
+
+
 class Flush:
-    """Runs a queue's calls in order, joining the neighbours that give the same result joined."""
+    """Runs a queue's calls in order, and fuses neighbours wherever that changes no result."""
 
     def __init__(
         self,
-        executor: Executor,
-        p2p: P2PEngine,
+        owner: BlockOwner,
         calls: Sequence[Call],
         handles: dict[Call, Deferred],
         blocks: Sequence[Deferred],
     ) -> None:
-        self._executor, self._p2p, self._calls = executor, p2p, calls
+        self._owner, self._calls = owner, calls
         self._handles, self._blocks = handles, blocks
         self._started: list[tuple[Call, Handle]] = []
 
     def start(self, async_op: bool) -> Handle | None:
-        health = self._executor.health
+        health = self._owner.health
         for call in self._calls:
             if any(map(is_freed, call.tensors)):
                 health.abort_local(f"freed a tensor of a queued {call.name} before its block's end")
                 health.raise_if_failed()
             if async_op or call in self._handles:
                 call.pin()
-        engines = {call.engine for call in self._calls}
-        schedulers = [self._executor.schedulers[engine] for engine in engines]
-        if len(schedulers) != 1:  # several devices have no common background to run in
-            for scheduler in schedulers:
-                scheduler.run(lambda: None)
+        engines = [*{self._owner.engines[call.transport] for call in self._calls}]
+        if len(engines) != 1:  # several devices have no common background to run in
+            for engine in engines:
+                engine.run(lambda: None)
             self._run()
         elif async_op:
             uses = [tensor for call in self._calls for tensor in call.tensors]
-            job = schedulers[0].submit(self._run, "the coalescing block", [], uses)
+            job = engines[0].submit(self._run, BLOCK_NAME, [], uses)
+            job.describe_timeout = health.describe_timeout
             if transfers := [call for call in self._calls if isinstance(call, PointToPoint)]:
-                postponed = self._p2p.postponed
+                postponed = self._owner.transfers.postponed
                 postponed[job] = transfers
                 job.when_done(lambda error: postponed.__delitem__(job))
             return job
         else:
-            schedulers[0].run(self._run)
+            engines[0].run(self._run)
         return None
 
     def _run(self) -> None:
-        # Ranks share the collectives but not the transfers between them, so the collectives alone
-        # decide the runs, and a transfer cuts the run that it falls into.
+        # All ranks have the same collectives, but not the same sends and receives. So only the
+        # collectives are grouped into runs to fuse, and a transfer inside a run then splits it.
         before: dict[Call, list[PointToPoint]] = {}
         transfers: list[PointToPoint] = []
         for call in self._calls:
@@ -78,7 +93,7 @@ class Flush:
                 if start:
                     self._transfer(before[run[start]])
                 self._await_transfers(run[start:end])
-                self._executor.execute(_fuse(run[start:end]))
+                self._owner.engines[run[0].transport].execute(_fuse(run[start:end]))
         self._transfer(transfers)
 
     def _agree_on_cuts(self, run: Sequence[Call], after_transfer: Sequence[bool]) -> list[int]:
@@ -89,13 +104,13 @@ class Flush:
         for index, depends_on in enumerate(_latest_conflicts(run)):
             if index and (after_transfer[index] or depends_on >= start):
                 cut[index], start = True, index
-        engine = run[0].engine
-        if engine.async_mode == "thread":  # elsewhere, reading the answer would stall the device
-            marks = torch.tensor(cut, dtype=torch.uint8, device=engine.device)
-            checks = self._executor.checks["coalescing"]
+        transport = run[0].transport
+        if transport.async_mode == "thread":  # elsewhere, reading the answer would stall the device
+            marks = torch.tensor(cut, dtype=torch.uint8, device=transport.device)
+            checks = self._owner.checks["coalescing"]
             agreement = ALL_REDUCE.check(ALL_REDUCE, checks, marks, ReduceOp.MAX)
             agreement.internal = True
-            self._executor.execute(agreement)
+            self._owner.engines[transport].execute(agreement)
             cut = marks.tolist()
         return [index for index, mark in enumerate(cut) if mark]
 
@@ -109,8 +124,9 @@ class Flush:
 
     def _start_batch(self, calls: Sequence[PointToPoint]) -> None:
         self._await_transfers(calls)
-        started = list(zip(calls, self._p2p.start(calls), strict=True))
+        started = list(zip(calls, self._owner.transfers.start(calls), strict=True))
         for call, work in started:
+            work.describe_timeout = self._owner.health.describe_timeout
             if call in self._handles:
                 self._started.append((call, work))
                 for handle in (self._handles[call], *self._blocks):

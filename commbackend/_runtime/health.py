@@ -5,7 +5,14 @@ import threading
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from .._base.errors import CommError, MismatchError, PeerError, UnsupportedError
+from .._base.errors import (
+    CommError,
+    CommTimeoutError,
+    MismatchError,
+    PeerError,
+    UnsupportedError,
+    name_ranks,
+)
 from .._ops.call import Call
 from .._ops.primitives import Primitives
 from .failure_detector import FailureDetector
@@ -15,9 +22,13 @@ T = TypeVar("T")
 
 class Health:
     def __init__(
-        self, group: Primitives, on_failure: Callable[[], None], explain: Callable[[], str]
+        self,
+        group: Primitives,
+        on_failure: Callable[[], None],
+        explain: Callable[[bool], str],
+        absent_ranks: Callable[[], list[int]],
     ) -> None:
-        """`explain` gives the lines that observers add to the group's error."""
+        """`explain` gives observers' lines for an error, given whether that ends the group."""
         self.failure: CommError | None = None
         self.closed = False
         #: How many collectives have begun, which the ranks compare. A native path counts its own.
@@ -26,8 +37,12 @@ class Health:
         self.running: object = None
         self.detector = FailureDetector(group.store, group.rank, group.ranks, group.group_name)
         self._group, self._on_failure, self._explain = group, on_failure, explain
+        self.ranks, self._absent_ranks = group.ranks, absent_ranks
+        #: Corrects an error that takes a live rank for dead.
+        self.reconsider: Callable[[CommError], CommError] = lambda error: error
         self._explained: CommError | None = None
         self._lock = threading.RLock()
+        self._maker = threading.current_thread()
 
     def raise_if_failed(self) -> None:
         if self.failure:
@@ -58,11 +73,20 @@ class Health:
 
     def raise_known(self, error: CommError) -> NoReturn:
         """The same, for an error in which the transport has said who is at fault."""
-        # Only one end may have seen a mismatch. A death is not announced: that takes time.
+        # Peers may not have seen a mismatch, so tell them. A death they will see for themselves.
         if not self.failure:
             fail = self.fail_all if isinstance(error, MismatchError) else self.fail
-            fail(self.detector.with_switches(error))
+            fail(self.detector.with_switches(self.reconsider(error)))
         raise self._cause() from error.__cause__
+
+    def describe_timeout(self, text: str, peer: int | None) -> CommTimeoutError:
+        """The error of a `wait` that gave up. The call goes on, and the group still works."""
+        me = self.ranks[self._group.rank]
+        others = [rank for rank in self.ranks if rank != me]
+        late = [peer] if peer is not None else others if len(others) < 2 else self._absent_ranks()
+        awaited = name_ranks(late) or f"one or more of {name_ranks(others)}"
+        where = f"rank {me} is waiting for {awaited} on group {self._group.group_name!r}"
+        return CommTimeoutError(f"{text}: {where}{self._explain(False)}", late)
 
     def abort_local(self, deed: str) -> None:
         """Fails the group on every rank, for something that this rank did."""
@@ -93,14 +117,18 @@ class Health:
 
     def _cause(self) -> CommError:
         assert self.failure
-        if not self._explained:  # only now: it can take a while, and the peers had to be told first
-            cause, more = self.failure, "" if self.closed else self._explain()
+        is_mismatch = isinstance(self.failure, MismatchError) and not self.closed
+        if is_mismatch:
+            self.detector.note_thread(self._maker)
+        if not self._explained:  # explaining is slow, so it waits until the peers have been told
+            cause, more = self.failure, self.detector.about_threads() if is_mismatch else ""
+            more += "" if self.closed else self._explain(True)
             self._explained = type(cause)(f"{cause}{more}", cause.ranks) if more else cause
         return copy.copy(self._explained)
 
     def _investigate(self, call: Call, error: OSError) -> CommError:
-        # Breaking this rank's links brings the ranks that wait for it to the roll call.
+        # Aborting first wakes the peers that wait for this rank, so that they join the roll call.
         self._group.do_abort(PeerError(f"{call.describe()} failed: {error}"))
         peer = call.root if call.family == "p2p" else None
         cause = self.detector.roll_call(self.collectives, call.describe(), peer, error)
-        return self.detector.with_switches(cause)
+        return self.detector.with_switches(self.reconsider(cause))

@@ -1,33 +1,22 @@
-"""The one seam through which the recorder, hooks and debug checks see a group's calls."""
+"""The one seam through which the recorder, hooks and debug checks see a group's calls.
+
+While a group has an observer, all its calls take the general path.
+"""
 
 from collections.abc import Callable, Sequence
 
 from .._ops.call import Call
 from .._ops.primitives import Primitives
-from .._ops.transport import NO_SHORTCUTS, Shortcuts
 
 #: Told that a call has ended, with its error or None.
 Ending = Callable[[BaseException | None], None]
-#: Makes a blocking call, given its raw arguments.
-Repeat = Callable[..., object]
 
 
 class Observer:
-    """Each method's default does nothing, except that the shortcuts close."""
+    """Each method's default does nothing."""
 
-    #: Whether it has a `repeat`.
-    repeats = False
-
-    def repeat(self, group: Primitives, call: Call, run: Repeat) -> Repeat:
-        """What makes later calls like this one, in place of `admit`, `begin` and `run`.
-
-        It must not keep `call`, which holds tensors.
-        """
-        return run
-
-    def shortcuts(self, group: Primitives, shortcuts: Shortcuts) -> Shortcuts:
-        """What to use in place of `shortcuts`, whose calls reach none of the other methods."""
-        return NO_SHORTCUTS
+    def open(self, group: Primitives) -> None:
+        """The observer will see the group's calls from now on. It may be told more than once."""
 
     def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
         """On the caller's thread: whether to follow the call. A deferred one ends later."""
@@ -58,11 +47,13 @@ class Watch:
                 self._endings.append(ending)
 
     def end(self, error: BaseException | None) -> None:
-        if self._endings:
+        endings = self._endings
+        if endings:
             try:
-                self._endings.pop()(error)
+                endings.pop()(error)
             finally:
-                self.end(error)
+                if endings:
+                    self.end(error)
 
     def __enter__(self) -> "Watch":
         return self
@@ -73,5 +64,9 @@ class Watch:
 
 def follow(group: Primitives, call: Call, observers: Sequence[Observer], deferred: bool) -> None:
     """Settled as the call is made, so that ranks agree on it however far their queues lag."""
-    if willing := [observer for observer in observers if observer.admit(group, call, deferred)]:
+    willing = []
+    for observer in observers:
+        if observer.admit(group, call, deferred):
+            willing.append(observer)
+    if willing:
         call.watch = Watch(group, willing)

@@ -3,9 +3,9 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 from .._ops.primitives import Primitives
+from .coalescing import Queue
 from .gate import Gate
 from .observers import Observer
 from .switches import Switches
@@ -13,18 +13,18 @@ from .switches import Switches
 
 class Session:
     def __init__(self) -> None:
-        self.world: Any = None  # a `Backend`, which is a layer above
-        #: The world's, if it is worth the module functions' while to go straight there.
+        self.world: Primitives | None = None
+        #: The default world's gate, which the module's functions call directly.
         self.gate: Gate | None = None
-        #: Each group, oldest first, with what tells it that its switches or observers have changed.
+        #: Each group, oldest first, with its callback for a change of switches or observers.
         self.groups: dict[Primitives, Callable[[], None]] = {}
-        #: An inner group has a session of its own, so they do not see its calls a second time.
+        #: They see no call twice: a backend's inner groups each have a session of their own.
         self.observers: tuple[Observer, ...] = ()
         self.warned: set[str] = set()
         self.switches = Switches(self.refresh, self.warned)
         self.off_by_environment: frozenset[str] = frozenset()
         #: The queues of the open coalescing blocks, by thread and group.
-        self.blocks: dict[tuple[int, Primitives], Any] = {}
+        self.blocks: dict[tuple[int, Primitives], Queue] = {}
         sessions.add(self)
 
     def set_world(self, world: Primitives | None) -> None:

@@ -35,7 +35,7 @@ class Switches:
 
     def __init__(self, on_change: Callable[[], None], warned: set[str]) -> None:
         self.off: frozenset[str] = frozenset()
-        #: Above zero while `comm_cost` holds them, which is no mistake to warn of or to report.
+        #: Above zero while `comm_cost` has families off, which needs no warning or report.
         self.trials = 0
         self._flags: set[str] = set()
         self._holds: collections.Counter[str] = collections.Counter()

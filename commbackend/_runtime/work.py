@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._base import torch_internals as internals
 from .._base.errors import CommError, CommTimeoutError
 from .._base.sites import call_back
 from .._base.torch_internals import uncompiled
@@ -48,8 +49,10 @@ class Work(abc.ABC):
 class Handle(Work):
     """A `Work` as the framework sees it."""
 
-    #: Gives the lines that a recording group adds to its errors.
-    explain: Callable[[], str] = str
+    #: The global rank that a send or receive names.
+    peer: int | None = None
+    #: Makes the error for a `wait` that timed out. The group sets it, as it knows who is late.
+    describe_timeout: Callable[[str, int | None], CommTimeoutError] | None = None
 
     def __init__(self, name: str, result: list[Tensor]) -> None:
         self.name, self.result = name, result
@@ -59,7 +62,7 @@ class Handle(Work):
         # torch.distributed spells "no timeout" as a zero timedelta.
         seconds = parse_duration(timeout) if timeout else None
         if not self.wait_for(seconds):
-            raise CommTimeoutError(f"{self.name} is not done after {seconds:g} s{self.explain()}")
+            raise self.timed_out(f"{self.name} is not done after {seconds:g} s")
         return True
 
     @uncompiled
@@ -74,10 +77,14 @@ class Handle(Work):
             if error is None:
                 future.set_result(result)
             else:
-                future.set_exception(error if isinstance(error, Exception) else RuntimeError(error))  # type: ignore[arg-type]
+                fail_future(future, error)
 
         self.when_done(settle)
         return future
+
+    def timed_out(self, text: str) -> CommTimeoutError:
+        describe = self.describe_timeout
+        return describe(text, self.peer) if describe else CommTimeoutError(text)
 
     def chain_ahead(self) -> None:
         """Lets the calls that its callbacks make run before those that are queued behind it."""
@@ -109,7 +116,7 @@ class HostWork(Handle):
         try:
             job()
         except BaseException as error:
-            self._error = error
+            self._error = _without_frames(error)
             if not isinstance(error, Exception):
                 raise
         finally:
@@ -119,7 +126,7 @@ class HostWork(Handle):
 
     def end(self, error: BaseException) -> None:
         """In place of `run`, for a job that will never start."""
-        self._error = error
+        self._error = _without_frames(error)
         self.run(lambda: None)
 
     def run_in_background(self, job: Callable[[], object]) -> threading.Thread:
@@ -130,14 +137,14 @@ class HostWork(Handle):
     def wait_for(self, seconds: float | None) -> bool:
         if not self.ended:
             deadline = math.inf if seconds is None else time.monotonic() + seconds
-            # In slices, since Ctrl-C can catch another thread with the latch in its hand.
+            # In slices: Ctrl-C can stop another waiter while it holds the latch.
             while not self.ended:
                 if (left := deadline - time.monotonic()) <= 0:
                     return False
                 if self._latch.acquire(timeout=min(left, _RECHECK_SECONDS)):
                     self._latch.release()
         if self._error is not None:
-            raise self._error
+            raise _without_frames(self._error)
         return True
 
     def when_done(self, callback: Callback) -> None:
@@ -156,7 +163,7 @@ class HostWork(Handle):
 
 
 class Deferred(Handle):
-    """The handle of a queued call, or of a block: done when its stages are, once it has any."""
+    """The handle of a queued call or a block. After `release` it is done when its `stages` are."""
 
     def __init__(self, name: str, result: list[Tensor]) -> None:
         self.name, self.result = name, result
@@ -169,6 +176,10 @@ class Deferred(Handle):
 
     def source_rank(self) -> int | None:
         return self.stages[-1].source_rank() if self.stages else None
+
+    def timed_out(self, text: str) -> CommTimeoutError:
+        late = [stage for stage in self.stages if not stage.is_completed()] or self.stages
+        return late[0].timed_out(text)
 
     def release(self, first: Handle) -> None:
         self.stages.insert(0, first)
@@ -198,6 +209,29 @@ class Deferred(Handle):
             self.stages[stage].when_done(go_on)
         else:
             self._early_callbacks.append(callback)
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """A copy of a CommError, since a traceback keeps its callers' handles and tensors alive.
+
+    Any other error is a fault in some code, and keeps the traceback that shows where.
+    """
+    return copy.copy(error) if isinstance(error, CommError) else error
+
+
+def fail_future(future: "torch.futures.Future[Any]", error: BaseException) -> None:
+    """As `set_exception`, but each wait raises a copy.
+
+    A raised error holds the frames that hold its future. If the future's C++ held that same error,
+    the collector could not see the cycle, and all of it would stay for ever.
+    """
+    internals.fail_future(
+        future, error if isinstance(error, Exception) else RuntimeError(error), _raise
+    )
+
+
+def _raise(error: BaseException) -> None:
+    raise _without_frames(error)
 
 
 def try_lock(lock: Any, taken: list[bool]) -> None:

@@ -1,5 +1,6 @@
 """Which launcher started this process, and the variables that it sets."""
 
+import multiprocessing
 import os
 import re
 import subprocess
@@ -44,6 +45,23 @@ def find_launcher() -> Launcher:
     if variable(_HYDRA.size) and not is_sruns:
         return _HYDRA
     return _SLURM if variable(_SLURM.size) else TORCHRUN
+
+
+def ranks_per_task(launcher: Launcher, rank: int, size: int) -> int:
+    """More than one where each launched process starts several ranks, as with `mp.spawn`.
+
+    Those all inherit its variables, so its local rank alone would be the same for all of them.
+    """
+    task, tasks = (os.environ.get(name, "").strip() for name in (launcher.rank, launcher.size))
+    if not (task.isdecimal() and tasks.isdecimal() and 0 < int(tasks) < size):
+        return 1
+    # Programs also set torchrun's variables by hand, and then they are this process's own.
+    if launcher is TORCHRUN and not (
+        multiprocessing.parent_process() and launcher.local_size in os.environ
+    ):
+        return 1
+    count, rest = divmod(size, int(tasks))
+    return count if not rest and rank // count == int(task) else 1
 
 
 def job_name(launcher: Launcher) -> str:

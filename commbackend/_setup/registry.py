@@ -47,6 +47,16 @@ def backend_class(name: str) -> type[Backend]:
     return cls
 
 
+def own_priority(cls: type[Backend]) -> int | None:
+    """None if it comes from another backend: installing a subclass must not change `auto`."""
+    for base in cls.__mro__:
+        if base is not cls and issubclass(base, Backend) and not base.__abstractmethods__:
+            return None
+        if "priority" in vars(base):
+            break
+    return cls.priority
+
+
 def unavailable_reason(name: str) -> str | None:
     """Why `name` cannot run in this process, or None. A broken plugin is a reason, not an error."""
     try:

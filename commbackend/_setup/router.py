@@ -7,34 +7,31 @@ from torch import Tensor
 from .._base.errors import CommError
 from .._group.backend import Backend
 from .._group.state import state_of
-from .._ops.transport import Shortcuts, Transfer
+from .._ops.transport import Transfer
 
 
 class DeviceRouter(Backend):
-    """`options["engines"]` maps device types to connected backends, the host's first."""
+    """`options["transports"]` maps device types to connected backends, the host's first."""
 
     def do_connect(self) -> None:
-        self._engines: dict[str, Backend] = self.options["engines"]
-        self._first: Backend = next(iter(self._engines.values()))
-        self.device, state_of(self).routes = self._first.device, self._engines
-        self.device_types = tuple(self._engines)  # type: ignore[misc]
+        self._transports: dict[str, Backend] = self.options["transports"]
+        self._first: Backend = next(iter(self._transports.values()))
+        self.device, state_of(self).routes = self._first.device, self._transports
+        self.device_types = tuple(self._transports)  # type: ignore[misc]
 
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
-        return self._engines[tensor.device.type].do_isend(tensor, dst, tag)
+        return self._transports[tensor.device.type].do_isend(tensor, dst, tag)
 
     def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        return self._engines[tensor.device.type].do_irecv(tensor, src, tag)
+        return self._transports[tensor.device.type].do_irecv(tensor, src, tag)
 
     def do_abort(self, cause: CommError) -> None:
-        for engine in self._engines.values():
-            engine.do_abort(cause)
+        for transport in self._transports.values():
+            transport.do_abort(cause)
 
     def do_close(self) -> None:
-        for engine in self._engines.values():
-            engine.destroy_process_group()
+        for transport in self._transports.values():
+            transport.destroy_process_group()
 
     def dead_ranks(self) -> Sequence[int]:
         return self._first.dead_ranks()
-
-    def shortcuts(self) -> Shortcuts:
-        return self._first.shortcuts()

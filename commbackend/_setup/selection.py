@@ -9,17 +9,19 @@ from typing import Any
 
 from torch.distributed import PrefixStore, Store
 
-from .._base.errors import BackendUnavailableError, ConfigError, name_ranks
+from .._base.errors import BackendUnavailableError, ConfigError, NoRouteError, name_ranks
 from .._base.values import parse_bool, parse_duration
 from .._debug.comparison import DebugChecks
+from .._debug.connecting import reporting
 from .._debug.reporter import report_on
 from .._group.backend import Backend
 from .._group.bootstrap import StoreBootstrap
 from .._group.state import Origin, state_of
+from .._network.options import NETWORK_OPTIONS
 from .._runtime.session import current
-from . import environment
+from . import environment, replaying
 from .config import AUTO, Choice, parse_spec
-from .registry import backend_class, backend_names, unavailable_reason
+from .registry import backend_class, backend_names, own_priority, unavailable_reason
 from .router import DeviceRouter
 
 logger = logging.getLogger("commbackend")
@@ -27,10 +29,13 @@ logger = logging.getLogger("commbackend")
 #: Options that the framework handles, on every backend.
 COMMON_OPTIONS: Mapping[str, Callable[[str], Any]] = {
     "timeout": parse_duration,
+    **NETWORK_OPTIONS,
     **dict.fromkeys(environment.DEBUG_OPTIONS, parse_bool),
 }
 #: What records a job in the file that COMMBACKEND_TRACE names. The recorder adds itself.
 tracers: list[Callable[[Backend, Path], None]] = []
+#: The same for COMMBACKEND_RECORD.
+recorders: list[Callable[[Backend, environment.RecordSettings], None]] = []
 
 
 def check_spec(spec: str) -> dict[str, Any]:
@@ -41,29 +46,47 @@ def check_spec(spec: str) -> dict[str, Any]:
             settings |= choice.parse_options(COMMON_OPTIONS)
             continue
         cls = backend_class(choice.name)
-        options = choice.parse_options({**cls.option_parsers, **COMMON_OPTIONS})
-        settings |= {key: options[key] for key in options.keys() & COMMON_OPTIONS.keys()}
+        settings |= _parse_options(choice, cls)[1]
         if choice.device not in (None, *cls.device_types):
             types = " and ".join(cls.device_types)
             raise ConfigError(f"{choice.name} takes {types} tensors, so not {choice.device!r}")
     return settings
 
 
+def _parse_options(choice: Choice, cls: type[Backend]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The backend's own, and the common ones. A plugin may have its own `interface` or `ports`."""
+    kept = cls.option_parsers.keys() & NETWORK_OPTIONS.keys()
+    common = {key: parse for key, parse in COMMON_OPTIONS.items() if key not in kept}
+    own = choice.parse_options({**cls.option_parsers, **common})
+    return own, {key: own.pop(key) for key in common if key in own}
+
+
 def build(spec: str, store: Store, rank: int, timeout: float, origin: Origin) -> Backend:
     """Every member calls this together, with a store that no other group uses."""
+    if replaying.stand_in:
+        return replaying.stand_in.build(store, rank, timeout, origin)
     is_root = not origin.inner and origin.parent is None
     inherited = {**(environment.debug_settings() if is_root else {}), **origin.settings}
     origin = dataclasses.replace(origin, spec=spec, settings=inherited | check_spec(spec))
-    with StoreBootstrap(
-        choosing_store(store), rank, origin.ranks, origin.name, timeout, origin.lookout
-    ) as bootstrap:
-        origin = dataclasses.replace(origin, lookout=origin.lookout.within(bootstrap.cause))
-        if is_root:
+    status = reporting("connecting", origin.ranks[rank], origin.ranks, store, origin.liveness.waits)
+    with (
+        status if is_root else contextlib.nullcontext(),
+        StoreBootstrap(
+            choosing_store(store), rank, origin.ranks, origin.name, timeout, origin.liveness
+        ) as bootstrap,
+    ):
+        origin = dataclasses.replace(origin, liveness=origin.liveness.within(bootstrap.cause))
+        is_jobs_own = is_root and not origin.link_session
+        if is_jobs_own:
             environment.apply_switches(current.session)
-        trace = environment.trace_path(check=origin.ranks[rank] == 0) if is_root else None
+        recording = environment.record_settings() if is_jobs_own else None
+        trace = environment.trace_path(check=origin.ranks[rank] == 0) if is_jobs_own else None
         group = _Selection(bootstrap, store, origin).build()
     if is_root:
         report_on(state_of(group))
+    if recording:
+        for recorder in recorders:
+            recorder(group, recording)
     if trace:
         for tracer in tracers:
             tracer(group, trace)
@@ -103,25 +126,25 @@ class _Selection:
         if len(choices) == 1:
             return self._connect(choices[0], self._origin)
         inner = dataclasses.replace(self._origin, inner=True)
-        engines = {}
+        transports = {}
         with contextlib.ExitStack() as undo:
             for choice in sorted(
                 choices, key=lambda choice: (choice.device != "cpu", choice.device)
             ):
                 try:
-                    engines[choice.device] = engine = self._connect(choice, inner)
+                    transports[choice.device] = transport = self._connect(choice, inner)
                 except BackendUnavailableError as error:
                     # More ranks than GPUs, say, must not stop a job that may only use the CPU.
                     if not unasked or choice.device == "cpu":
                         raise
                     logger.warning("auto leaves out %s: %s", choice.device, error)
                     continue
-                undo.callback(engine.destroy_process_group)
+                undo.callback(transport.destroy_process_group)
             name = ",".join(
-                f"{device}:{engine.get_backend()}" for device, engine in engines.items()
+                f"{device}:{transport.get_backend()}" for device, transport in transports.items()
             )
             router = self._construct(
-                DeviceRouter, "router", {"engines": engines}, self._origin, name
+                DeviceRouter, "router", {"transports": transports}, self._origin, name
             )
             undo.pop_all()
         return router
@@ -157,7 +180,10 @@ class _Selection:
         for name in _automatic():
             if choice.device in backend_class(name).device_types:
                 try:
-                    backend = self._connect_named(Choice(choice.device, name, {}), origin)
+                    ports = {key: text for key, text in choice.options.items() if key == "ports"}
+                    backend = self._connect_named(Choice(choice.device, name, ports), origin)
+                except NoRouteError:
+                    raise
                 except BackendUnavailableError as error:
                     passed_over.append(str(error))
                     continue
@@ -173,8 +199,13 @@ class _Selection:
         if obstacle := self._obstacles[choice.name]:
             raise BackendUnavailableError(f"{choice.name} is unavailable {obstacle}")
         cls = backend_class(choice.name)
-        options = choice.parse_options({**cls.option_parsers, **COMMON_OPTIONS})
-        own = {key: value for key, value in options.items() if key not in COMMON_OPTIONS}
+        own, common = _parse_options(choice, cls)
+        # In "cpu:auto(ports=...),cuda:nccl", the user has left the accelerator out of it.
+        is_limited = "ports" in (origin.settings if "cpu" in cls.device_types else common)
+        if is_limited and not cls.keeps_to_ports and "ports" not in own:
+            raise BackendUnavailableError(
+                f"{choice.name} cannot keep to ports=, since its library picks its own ports"
+            )
         own |= origin.device_options if cls.async_mode == "stream" else {}
         prefix = f"{choice.device if len(self._choices) > 1 else ''}:{choice.name}"
         backend = self._construct(cls, prefix, own, origin, choice.name)
@@ -198,7 +229,7 @@ def _automatic() -> list[str]:
     priorities = {}
     for name in backend_names():
         try:
-            priority = backend_class(name).priority
+            priority = own_priority(backend_class(name))
         except BackendUnavailableError as error:
             logger.warning("%s", error)
             continue

@@ -15,9 +15,10 @@ from torch.distributed import PrefixStore, Store
 from .._base.errors import CommError
 from .._base.values import Timeout, parse_duration
 from .._group.backend import OPERATIONS, Backend
-from .._group.bootstrap import outstay
-from .._group.lookout import Lookout
+from .._group.bootstrap import wait_for_meetings_end
+from .._group.liveness import LivenessProbe
 from .._group.state import GroupState, state_of, states_in
+from .._network.options import NETWORK_OPTIONS
 from .._ops.transport import Transfer
 from .._runtime.session import Session, current, process
 from .._runtime.work import Work, finished
@@ -44,22 +45,22 @@ def new_group(
         name=name or _default_name(members),
         parent=parent,
         device_options=device_options or {},
-        lookout=state_of(parent).origin.lookout.asking(state_of(parent)),
+        liveness=state_of(parent).origin.liveness.asking(state_of(parent)),
     )
     store, me = _store_for(parent, members), parent.ranks[parent.rank]
     if me in members:
         return build(spec or origin.spec, store, members.index(me), seconds, origin)
-    if me == 0:
-        outstay(choosing_store(store), seconds, members, origin.lookout)
+    if me == 0 and not state_of(parent).origin.is_alone:
+        wait_for_meetings_end(choosing_store(store), seconds, members, origin.liveness)
     return NonMember(store, -1, -1, seconds, _origin=origin)
 
 
 def new_inner(owner: Backend, spec: str, group_ranks: Sequence[int], role: str) -> Backend:
     members = tuple(owner.ranks[rank] for rank in group_ranks)
     # It has no parent: its owner is still connecting.
-    origin = dataclasses.replace(
-        state_of(owner).origin, ranks=members, parent=None, inner=True, settings={}
-    )
+    origin = state_of(owner).origin
+    settings = {key: value for key, value in origin.settings.items() if key in NETWORK_OPTIONS}
+    origin = dataclasses.replace(origin, ranks=members, parent=None, inner=True, settings=settings)
     store = PrefixStore(role, _store_for(owner, members))
     return build(spec, store, list(group_ranks).index(owner.rank), owner.timeout, origin)
 
@@ -89,8 +90,8 @@ def successor(old: GroupState, store: Store, survivors: Sequence[int], is_world:
     if not is_world:
         origin = dataclasses.replace(origin, ranks=tuple(survivors))
         return build(origin.spec, store, rank, group.timeout, origin)
-    processes = dict(enumerate(map(origin.lookout.processes.get, survivors)))
-    origin = dataclasses.replace(origin, ranks=tuple(processes), lookout=Lookout(processes))
+    processes = dict(enumerate(map(origin.liveness.processes.get, survivors)))
+    origin = dataclasses.replace(origin, ranks=tuple(processes), liveness=LivenessProbe(processes))
     if old.session is not process:  # the ranks are threads
         current.session = Session()
     world = build(origin.spec, store, rank, group.timeout, origin)

@@ -11,22 +11,10 @@ from torch import Tensor
 from .._base.agreement import CallTally
 from .._base.errors import CommError, CommTimeoutError, ConfigError
 from .._group.backend import Backend
+from .._ops import primitives
 from .._ops.transport import Message, Transfer
 from .config import AUTO, parse_spec
 from .selection import check_spec
-
-#: Each collective's primitive, with those of its other forms, whose defaults rest on it.
-_FORMS = {
-    "do_all_reduce": ["do_all_reduce_coalesced"],
-    "do_reduce": [],
-    "do_reduce_scatter": ["do_reduce_scatter_list", "do_reduce_scatter_coalesced"],
-    "do_broadcast": ["do_broadcast_coalesced"],
-    "do_all_gather": ["do_all_gather_list", "do_all_gather_coalesced"],
-    "do_gather": [],
-    "do_scatter": [],
-    "do_all_to_all": ["do_all_to_all_single"],
-    "do_barrier": [],
-}
 
 
 def _parse_inner(text: str) -> str:
@@ -47,6 +35,7 @@ class Wrapper(Backend):
     #: Those that it can wrap a backend for. Once it is connected, those of `inner`.
     device_types: ClassVar[tuple[str, ...]] = ("cpu", "cuda", "xpu")
     compares_calls = True
+    keeps_to_ports = True
 
     #: The wrapped backend, whose `do_` methods an override calls.
     inner: Backend
@@ -57,7 +46,7 @@ class Wrapper(Backend):
 
     def forward(self, primitive: str, *arguments: Any) -> None:
         """Runs each collective that is not overridden, given the name of its `do_` method."""
-        getattr(self.inner, primitive)(*arguments)
+        primitives.primitive(self.inner, primitive)(*arguments)
 
     def do_connect(self) -> None:
         spec, takes = self.options.get("inner", f"cpu:{AUTO}"), self.device_types
@@ -78,13 +67,15 @@ class Wrapper(Backend):
     def do_isend(self, tensor: Tensor, dst: int, tag: int) -> Transfer:
         return self.inner.do_isend(tensor, dst, tag)
 
-    def do_irecv(self, tensor: Tensor, src: int | None, tag: int) -> Transfer:
-        return self.inner.do_irecv(tensor, src, tag)
+    def do_irecv(
+        self, tensor: Tensor, src: int | None, tag: int, at_most: bool = False
+    ) -> Transfer:
+        return self.__start([Message(False, tensor, src, tag, at_most)])[0]
 
     def do_batch(self, messages: Sequence[Message]) -> list[Transfer]:
         if _overrides(self, "do_isend") or _overrides(self, "do_irecv"):
             return super().do_batch(messages)
-        return self.inner.do_batch(messages)
+        return self.__start(messages)
 
     def do_abort(self, cause: CommError) -> None:
         self.inner.do_abort(cause)
@@ -112,6 +103,9 @@ class Wrapper(Backend):
     def eager(self) -> AbstractContextManager[None]:
         return self.inner.eager()
 
+    def __start(self, messages: Sequence[Message]) -> list[Transfer]:
+        return primitives.primitive(self.inner, "do_batch")(messages)  # type: ignore[no-any-return]
+
 
 def _overrides(wrapper: Wrapper, primitive: str) -> bool:
     return getattr(type(wrapper), primitive) is not getattr(Wrapper, primitive)
@@ -127,7 +121,7 @@ def _forwarding(primitive: str, plain_form: str) -> Callable[..., None]:
     return method
 
 
-for _plain, _others in _FORMS.items():
+for _plain, _others in primitives.FORMS.items():
     for _name in (_plain, *_others):
         setattr(Wrapper, _name, _forwarding(_name, _plain))
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from .._base import torch_internals as internals
 from ._pairing import Shape
 from ._peers import Peers
 
@@ -19,13 +19,13 @@ BUCKET_BYTES = 8 << 20
 
 Window = tuple[int | slice, ...]
 
-# Writes as a transport does, to parameters and inference tensors too, and bumps no version.
+# Allows writing to parameters and inference tensors, without bumping their version counters.
 # `.data` would do the same, for one more torch call per leaf.
-outside_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+outside_autograd = internals.below_autograd
 
 
 class Lane(NamedTuple):
-    """The leaves that can share an exchange."""
+    """The leaves that can share an exchange: one dtype, and one device (`wire`) to send from."""
 
     dtype: torch.dtype
     wire: torch.device
@@ -38,7 +38,7 @@ class Lane(NamedTuple):
         if not parts:
             return torch.empty(0, dtype=self.dtype, device=self.wire)
         with outside_autograd():
-            flat: Tensor = _flatten_dense_tensors(
+            flat: Tensor = internals.flatten_tensors(
                 [part.to(self.wire) for part in parts] if self.moves else parts
             )
         return flat
@@ -94,7 +94,7 @@ def unpack(flat: Tensor, parts: list[Tensor]) -> None:
     if parts:
         with outside_autograd():
             flat = flat.to(parts[0].device)  # one transfer for the bucket, not one for each part
-            torch._foreach_copy_(parts, _unflatten_dense_tensors(flat, parts))
+            internals.copy_each(parts, internals.unflatten_tensors(flat, parts))
 
 
 def _windows(shape: Shape, limit: int) -> Iterator[tuple[Window, int]]:

@@ -13,7 +13,7 @@ from commbackend.plugin import parse_size
 from .._api.world import GroupLike
 from .._base.tree import Path
 from ._buckets import BUCKET_BYTES, Bucket, Lane, lanes, plan, unpack
-from ._leaves import is_column, is_hollow, is_value, join_columns
+from ._leaves import is_column, is_empty, is_value, join_columns
 from ._pairing import Pairing, Rule, Shape
 from ._peers import Peers, collective
 
@@ -24,12 +24,12 @@ _SAME_DIMS = Rule(common=len)
 
 @collective
 @torch.no_grad()
-def gather(tensor: Any, *, group: GroupLike = None) -> Any:
+def gather(tensor: Any, *, group: GroupLike = None, weights_only: bool = False) -> Any:
     """Joins the ranks' tensors on dim 0. They can differ in length; a 0-dim tensor is one row.
 
     Lists without tensors are joined too, and a number or a string becomes a list of each rank's.
     """
-    peers = Peers("gather", group)
+    peers = Peers("gather", group, weights_only)
     pairing = Pairing(peers, "", tensor, _JOINABLE)
     tensors, shapes = pairing.tensors, pairing.shapes
     even = shapes.count(shapes[0]) == peers.size
@@ -57,11 +57,11 @@ def gather(tensor: Any, *, group: GroupLike = None) -> Any:
 
 
 def _share_values(pairing: Pairing) -> dict[Path, list[Any]]:
-    """Less those that hold nothing on any rank, which stay as they are."""
+    """Each rank's plain values, by path. Those that are empty on every rank are left out."""
     return {
         path: each
         for path, each in pairing.share_others(is_value).items()
-        if not all(value is None for value in each) and not all(map(is_hollow, each))
+        if not all(value is None for value in each) and not all(map(is_empty, each))
     }
 
 
@@ -82,13 +82,18 @@ def _join_evenly(
 
 @collective
 def all_gather(
-    data: Any, offload: bool = False, buffer_size: str | int = "32MiB", *, group: GroupLike = None
+    data: Any,
+    offload: bool = False,
+    buffer_size: str | int = "32MiB",
+    *,
+    group: GroupLike = None,
+    weights_only: bool = False,
 ) -> Any:
     """`data` with a list of every rank's tensor for each leaf. They can differ on dim 0.
 
     With `offload` the results are on the CPU, and the device holds `buffer_size` per rank at most.
     """
-    return _gather_lists(Peers("all_gather", group), data, None, offload, buffer_size)
+    return _gather_lists(Peers("all_gather", group, weights_only), data, None, offload, buffer_size)
 
 
 @collective
@@ -99,9 +104,10 @@ def gather_to(
     buffer_size: str | int = "32MiB",
     *,
     group: GroupLike = None,
+    weights_only: bool = False,
 ) -> Any:
     """`all_gather`'s result on rank `dst`, and None on the others."""
-    peers = Peers("gather_to", group)
+    peers = Peers("gather_to", group, weights_only)
     return _gather_lists(peers, data, peers.root("dst", dst), offload, buffer_size)
 
 
@@ -164,9 +170,12 @@ def pad_across_processes(
     pad_first: bool = False,
     *,
     group: GroupLike = None,
+    weights_only: bool = False,
 ) -> Any:
     """Pads each tensor on `dim` to the longest of any rank. One without that dim stays as it is."""
-    pairing = Pairing(Peers("pad_across_processes", group), f"dim={dim}", tensor, _SAME_DIMS)
+    pairing = Pairing(
+        Peers("pad_across_processes", group, weights_only), f"dim={dim}", tensor, _SAME_DIMS
+    )
     results = list(pairing.tensors)
     for leaf, own in enumerate(pairing.tensors):
         if -own.dim() <= dim < own.dim():

@@ -35,7 +35,7 @@ def is_value(leaf: Any) -> bool:
     return plain or _is_numpy_scalar(leaf) or is_column(leaf)
 
 
-def is_hollow(leaf: Any) -> bool:
+def is_empty(leaf: Any) -> bool:
     """Whether it is a column of nothing but empty containers."""
     return type(leaf) in (list, tuple) and not Tree(leaf).leaves
 
@@ -48,7 +48,7 @@ def join_columns(columns: Sequence[Any]) -> Any:
 
 
 def _is_text_array(leaf: Any) -> bool:
-    """Or one of objects or dates, which torch lacks too."""
+    """Whether it is a NumPy array of strings, objects or dates, for which torch has no dtype."""
     return is_array(leaf) and leaf.dtype.kind in "OSUTMm"
 
 

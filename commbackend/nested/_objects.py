@@ -9,18 +9,22 @@ from ._peers import Peers, collective
 
 @collective
 def broadcast_object_list(
-    object_list: list[Any], from_process: int = 0, *, group: GroupLike = None
+    object_list: list[Any],
+    from_process: int = 0,
+    *,
+    group: GroupLike = None,
+    weights_only: bool = False,
 ) -> list[Any]:
     """Replaces the list's entries with those of rank `from_process`, and returns it."""
-    peers = Peers("broadcast_object_list", group)
+    peers = Peers("broadcast_object_list", group, weights_only)
     peers.broadcast_objects(object_list, peers.root("from_process", from_process))
     return object_list
 
 
 @collective
-def gather_object(object: Any, *, group: GroupLike = None) -> list[Any]:
+def gather_object(object: Any, *, group: GroupLike = None, weights_only: bool = False) -> list[Any]:
     """The ranks' lists, joined. Anything other than a list gives one entry per rank."""
-    peers = Peers("gather_object", group)
+    peers = Peers("gather_object", group, weights_only)
     values = peers.share(object)
     lists = [isinstance(value, list) for value in values]
     if all(lists):
@@ -32,12 +36,14 @@ def gather_object(object: Any, *, group: GroupLike = None) -> list[Any]:
 
 
 @collective
-def gather_scalar(value: Any, dst: int = 0, *, group: GroupLike = None) -> list[Any] | None:
+def gather_scalar(
+    value: Any, dst: int = 0, *, group: GroupLike = None, weights_only: bool = False
+) -> list[Any] | None:
     """Every rank's number, exact and in its own type, on rank `dst`; None on the others.
 
     A tensor of one element counts as its Python number.
     """
-    peers = Peers("gather_scalar", group)
+    peers = Peers("gather_scalar", group, weights_only)
     root = peers.root("dst", dst)
 
     def number() -> Any:

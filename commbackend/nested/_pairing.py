@@ -1,4 +1,4 @@
-"""Pairs the ranks' leaves by path, or raises on all of them. A digest first, details if needed."""
+"""Pairs the ranks' leaves by path, or raises on all of them. They first compare just a hash."""
 
 import reprlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -44,6 +44,8 @@ class _Other(NamedTuple):
     text: str
 
 
+torch.serialization.add_safe_globals([_Leaf, _Other])  # so that `weights_only` loads a report
+
 # What a report says of a path: a leaf's facts, or words for a container or an unusable leaf.
 _Entry = _Leaf | _Other | str
 
@@ -68,7 +70,7 @@ class Pairing:
             facts = self._inspect()
         except Exception as error:
             failure = error
-        if not peers.alike(facts and (arguments, facts)):
+        if not peers.all_agree(facts and (arguments, facts)):
             self._pair_by_path(
                 peers.compare(arguments, failure, failure is None and self._report())
             )
@@ -175,7 +177,7 @@ def _view(leaf: Any, in_place: bool) -> Tensor | str | None:
         tensor = leaf if isinstance(leaf, Tensor) else as_tensor(leaf, in_place)
     except (TypeError, ValueError) as error:
         return str(error)
-    return flaw(tensor, in_place) or without_subclass(tensor)
+    return why_unsendable(tensor, in_place) or without_subclass(tensor)
 
 
 def _restore(leaf: Any, view: object, result: Any) -> Any:
@@ -191,8 +193,8 @@ def show_leaf(leaf: Any) -> str:
     return "None" if leaf is None else f"{reprlib.repr(leaf)}, of type {type(leaf).__name__}"
 
 
-def flaw(leaf: Tensor, in_place: bool = False) -> str | None:
-    """What a tensor is, if it cannot travel."""
+def why_unsendable(leaf: Tensor, in_place: bool = False) -> str | None:
+    """For an error message, what kind of tensor this is. None if it can be sent."""
     kind = type(leaf)
     if kind not in PLAIN_TENSORS and kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return f"a {kind.__name__}, which has no memory of its own; unwrap it"
@@ -208,7 +210,7 @@ def flaw(leaf: Tensor, in_place: bool = False) -> str | None:
 
 
 def _all_ordinary(leaves: list[Any], in_place: bool) -> bool:
-    """A quick sign that all are tensors without a `flaw`. False proves nothing."""
+    """A quick test that all are tensors that can be sent. If False, each must be checked."""
     try:
         return (
             PLAIN_TENSORS.issuperset(map(type, leaves))

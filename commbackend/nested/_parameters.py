@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._api.world import GroupLike
+from .._base import torch_internals as internals
 from ._broadcasting import broadcast
-from ._peers import Peers, sits_out
+from ._peers import Peers, warn_if_outside
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -19,7 +20,7 @@ class GatheredParameter(Tensor):
     """The class of a DTensor while it is whole. It behaves as a plain tensor."""
 
     __slots__ = ["_local_tensor", "_spec"]  # DTensor's, or `__class__` could not be assigned
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.no_torch_function
 
 
 @contextlib.contextmanager
@@ -36,13 +37,13 @@ def gathered_parameters(
     dropped. Every rank of `group` passes the same parameters.
     """
     sharded = _sharded(params, modifier_rank) if enabled else []
-    if not sharded or sits_out("gathered_parameters", group):
+    if not sharded or warn_if_outside("gathered_parameters", group):
         yield
         return
     peers, arguments = Peers("gathered_parameters", group), f"modifier_rank={modifier_rank}"
     if modifier_rank is not None:
         peers.root("modifier_rank", modifier_rank)
-    _check_alike(peers, arguments, sharded)
+    _check_same_parameters(peers, arguments, sharded)
     with torch.no_grad():
         wholes = [_whole(param) for param in sharded]
     try:
@@ -53,7 +54,7 @@ def gathered_parameters(
             wholes = [param.data for param in sharded]  # the body may have assigned `.data`
     except Exception as error:
         if modifier_rank is not None:  # the others must not wait for the write-back
-            peers.alike(None)
+            peers.all_agree(None)
             peers.compare(arguments, error)
         raise
     if modifier_rank is not None:
@@ -83,9 +84,9 @@ def _sharded(
     return [param for param in distinct if isinstance(param, DTensor)]
 
 
-def _check_alike(peers: Peers, arguments: str, params: "list[DTensor]") -> None:
+def _check_same_parameters(peers: Peers, arguments: str, params: "list[DTensor]") -> None:
     own = [f"{p.dtype} of shape {tuple(p.shape)}, placed {p.placements}" for p in params]
-    if not peers.alike((arguments, own)):
+    if not peers.all_agree((arguments, own)):
         lists = peers.compare(arguments, None, own)
         for index in range(max(map(len, lists))):
             values = [listed[index] if index < len(listed) else "nothing" for listed in lists]
@@ -95,7 +96,7 @@ def _check_alike(peers: Peers, arguments: str, params: "list[DTensor]") -> None:
 
 def _whole(param: "DTensor") -> Tensor:
     full = param.full_tensor().clone()  # of a replicated parameter, it is the shard itself
-    return Tensor._make_subclass(GatheredParameter, full, param.requires_grad)
+    return internals.make_subclass(GatheredParameter, full, param.requires_grad)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -106,7 +107,7 @@ def _standing_in(param: Tensor, whole: Tensor) -> Iterator[None]:
     """
 
     def swap() -> None:
-        torch._C._swap_tensor_impl(param, whole)
+        internals.swap_tensor_impl(param, whole)
         param.__class__, whole.__class__ = whole.__class__, param.__class__
 
     for slot in GatheredParameter.__slots__:

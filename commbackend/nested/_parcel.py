@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from .._base.dense import without_subclass
+from .._base.pickling import WEIGHTS_ONLY
 from .._base.tree import Tree, show_path
-from ._pairing import Shape, flaw
+from ._pairing import Shape, why_unsendable
 from ._peers import Peers
 
 
@@ -28,8 +29,15 @@ class _View(NamedTuple):
     requires_grad: bool
 
 
+class _Slot:
+    """Stands for a tensor among the leaves. It is no container, so that a `Tree` keeps it whole."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
 class Parcel(NamedTuple):
-    """All that a receiver needs, but the blocks' values."""
+    """All that a receiver needs to rebuild the data, except the contents of the blocks."""
 
     pickled: bytes
     blocks: list[_Block]
@@ -43,20 +51,26 @@ class Parcel(NamedTuple):
             for shape, dtype, kind in self.blocks
         ]
 
-    def unwrap(self, blocks: Sequence[Tensor]) -> Any:
+    def unwrap(self, blocks: Sequence[Tensor], weights_only: bool) -> Any:
         tensors = []
         for block, geometry, is_parameter, requires_grad in self.views:
             tensor = (blocks[block].as_strided(*geometry) if geometry else blocks[block]).detach()
             tensor = torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
             tensors.append(tensor.requires_grad_(requires_grad))
+        if weights_only:
+            tree = Tree(WEIGHTS_ONLY.loads(self.pickled))
+            return tree.map(lambda leaf: tensors[leaf.number] if type(leaf) is _Slot else leaf)
         return _Unpickler(self.pickled, tensors).load()
 
 
-def wrap(data: Any) -> tuple[Parcel, list[Tensor]]:
+torch.serialization.add_safe_globals([Parcel, _Block, _Slot, _View])
+
+
+def wrap(data: Any, weights_only: bool) -> tuple[Parcel, list[Tensor]]:
     """The parcel, and the blocks to send after it."""
     tree, pickler = Tree(data), _Pickler()  # the tree refuses what is cyclic or too deep
     try:
-        pickler.dump(data)
+        pickled = pickler.save_restricted(tree) if weights_only else pickler.save(data)
     except Exception as error:
         raise TypeError(f"{_first_unpicklable(tree)} cannot be sent: {error}") from error
     tensors = [tensor for _, tensor in pickler.tensors.values()]
@@ -75,16 +89,16 @@ def wrap(data: Any) -> tuple[Parcel, list[Tensor]]:
         blocks.append(block)
     described = [_Block(tuple(block.shape), block.dtype, block.device.type) for block in blocks]
     ordered = [views[index] for index in range(len(tensors))]
-    return Parcel(pickler.file.getvalue(), described, ordered), blocks
+    return Parcel(pickled, described, ordered), blocks
 
 
 def _share_blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[int]]]:
     """Blocks, each with the tensors that view it. Tensors that overlap get one between them."""
     for cluster in _overlapping(tensors):
-        twins: dict[Hashable, list[int]] = {}
+        by_geometry: dict[Hashable, list[int]] = {}
         for index in cluster:
-            twins.setdefault(_geometry(tensors[index]), []).append(index)
-        distinct = [tensors[indices[0]] for indices in twins.values()]
+            by_geometry.setdefault(_geometry(tensors[index]), []).append(index)
+        distinct = [tensors[indices[0]] for indices in by_geometry.values()]
         if len(distinct) > 1:
             start = int(distinct[0].storage_offset())
             span = max(map(_end, distinct)) - start
@@ -92,7 +106,7 @@ def _share_blocks(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[int]
             if span <= sum(tensor.numel() for tensor in distinct):
                 yield distinct[0].as_strided((span,), (1,), start), cluster
                 continue
-        yield from zip(distinct, twins.values(), strict=True)
+        yield from zip(distinct, by_geometry.values(), strict=True)
 
 
 def _overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
@@ -142,10 +156,23 @@ class _Pickler(pickle.Pickler):
         self.tensors: dict[int, tuple[int, Tensor]] = {}
         super().__init__(self.file, protocol=5)
 
+    def save(self, data: Any) -> bytes:
+        self.dump(data)
+        return self.file.getvalue()
+
+    def save_restricted(self, tree: Tree) -> bytes:
+        """For `weights_only`. A tensor inside a leaf stays there, and torch saves it."""
+
+        def slot_or_leaf(leaf: Any) -> Any:
+            number = self.persistent_id(leaf)
+            return leaf if number is None else _Slot(number)
+
+        return WEIGHTS_ONLY.dumps(tree.map(slot_or_leaf), pickle.DEFAULT_PROTOCOL)
+
     def persistent_id(self, value: Any) -> int | None:
         if not isinstance(value, Tensor):
             return None
-        if problem := flaw(value):
+        if problem := why_unsendable(value):
             raise TypeError(f"it is or holds {problem}")
         return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
 

@@ -32,14 +32,14 @@ def collective(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        if sits_out(function.__name__, kwargs.get("group")):
+        if warn_if_outside(function.__name__, kwargs.get("group")):
             return cast(T, None)
         return function(*args, **kwargs)
 
     return call
 
 
-def sits_out(name: str, group: Any) -> bool:
+def warn_if_outside(name: str, group: Any) -> bool:
     if group is None or _backend_for(group) is None:
         return False
     if outside := cb.get_rank(group) < 0:
@@ -58,8 +58,8 @@ def _backend_for(group: Any) -> cb.Backend | None:
 class Peers:
     """The members of `group`, for a call of the helper `name`. A lone process is a group of one."""
 
-    def __init__(self, name: str, group: Any) -> None:
-        self.name = name
+    def __init__(self, name: str, group: Any, weights_only: bool = False) -> None:
+        self.name, self.weights_only = name, weights_only
         backend = _backend_for(group)
         self.group = backend if group is None else group
         self.rank, self.size = 0, 1
@@ -98,12 +98,12 @@ class Peers:
 
     # Agreement.
 
-    def alike(self, facts: object) -> bool:
-        """True if every rank passed the same facts, other than None. False calls for `compare`."""
+    def all_agree(self, facts: object) -> bool:
+        """True if every rank passed the same facts, other than None. If not, call `compare`."""
         if self.size == 1:
             return facts is not None
         try:
-            pickled = pickle.dumps((self.name, facts), protocol=5)
+            pickled = pickle.dumps((self.name, bool(self.weights_only), facts), protocol=5)
             digest = _DIGEST.unpack(hashlib.blake2b(pickled, digest_size=_DIGEST.size).digest())
         except Exception:  # a key that cannot be pickled, which `compare` reports
             facts = None
@@ -115,7 +115,7 @@ class Peers:
         if seen[0] == _UNWRITTEN:
             text = "needs its result at once, so it cannot run in a coalescing block"
             raise cb.CommError(f"{self.name} {text}; it joins its tensors by itself")
-        # If all_gather is switched off, the rank numbers give that away.
+        # If all_gather is switched off, the rank numbers are wrong, and the result is False.
         expected = [word for rank in range(self.size) for word in (rank, *mine[1:])]
         return facts is not None and seen == expected
 
@@ -139,7 +139,7 @@ class Peers:
             result = step()
         except Exception as error:
             failure = error
-        if not self.alike(None if failure else arguments):
+        if not self.all_agree(None if failure else arguments):
             self.compare(arguments, failure)
         return result
 
@@ -151,12 +151,14 @@ class Peers:
     def share(self, value: Any) -> list[Any]:
         values = [value] * self.size
         if self.size > 1:
-            cb.all_gather_object(values, value, self.group)
+            cb.all_gather_object(values, value, self.group, self.weights_only)
         return values
 
     def broadcast_objects(self, values: list[Any], root: int) -> None:
         if self.size > 1:
-            cb.broadcast_object_list(values, self.ranks[root], self.group)
+            cb.broadcast_object_list(
+                values, self.ranks[root], self.group, weights_only=self.weights_only
+            )
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         if self.size > 1:

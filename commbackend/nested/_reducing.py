@@ -30,7 +30,12 @@ _RULE = Rule(is_column=lambda value: is_column(value, lambda x: is_tensor_like(x
 @collective
 @torch.no_grad()
 def reduce(
-    tensor: Any, reduction: str = "mean", scale: float = 1.0, *, group: GroupLike = None
+    tensor: Any,
+    reduction: str = "mean",
+    scale: float = 1.0,
+    *,
+    group: GroupLike = None,
+    weights_only: bool = False,
 ) -> Any:
     """New tensors that hold the ranks' sum, mean, max or min (or with "none", this rank's value).
 
@@ -41,7 +46,7 @@ def reduce(
         reduction = one_of(*_OPS)(str(reduction))
     except ValueError as error:
         raise ValueError(f"reduction: {error}") from None
-    peers, op, scale = Peers("reduce", group), _OPS[reduction], float(scale)
+    peers, op, scale = Peers("reduce", group, weights_only), _OPS[reduction], float(scale)
     pairing = Pairing(peers, f"{reduction}, scale={scale}", tensor, _RULE)
     count = peers.size if reduction == "mean" else 1
     tensors, shapes = pairing.tensors, pairing.shapes[0]

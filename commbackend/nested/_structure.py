@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._base.buffers import as_tensor, is_array, like
 from .._base.tree import Path, Skipped, Tree, show_path
-from ._leaves import is_column, is_hollow, is_tensor_like, join_columns
+from ._leaves import is_column, is_empty, is_tensor_like, join_columns
 
 P = ParamSpec("P")
 
@@ -160,7 +160,7 @@ def concatenate(data: Sequence[Any], dim: int = 0) -> Any:
 
 def _join(parts: list[Any], dim: int, path: Path) -> Any:
     if not any(map(is_tensor_like, parts)):
-        if len(parts) == 1 or all(part is None for part in parts) or all(map(is_hollow, parts)):
+        if len(parts) == 1 or all(part is None for part in parts) or all(map(is_empty, parts)):
             return parts[0]
         return join_columns(parts) if all(map(is_column, parts)) else parts
     for index, part in enumerate(parts):
@@ -186,7 +186,7 @@ def pad_input_tensors(tensor: Any, batch_size: int, num_processes: int, dim: int
                 raise ValueError(f"{text}, which is no batch of {batch_size} on dim {dim}")
             repeats = [own.narrow(dim, -1, 1) for _ in range(missing)]
             leaf = like(leaf, torch.cat([own, *repeats], dim))
-        elif is_column(leaf) and not is_hollow(leaf) and len(leaf) == batch_size:
+        elif is_column(leaf) and not is_empty(leaf) and len(leaf) == batch_size:
             leaf = join_columns([leaf, *[leaf[-1:]] * missing])
         results.append(leaf)
     return tree.rebuild(results)

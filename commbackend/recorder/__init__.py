@@ -1,7 +1,7 @@
-"""See what the ranks do: statistics, a timeline, profiler ranges, fuller errors, and hooks."""
+"""See what the ranks do: recordings, statistics, a timeline, fuller errors, and hooks."""
 
 from . import _job_trace  # noqa: F401  (it offers itself to the groups that COMMBACKEND_TRACE covers)
-from ._api import add_hook, reset, save_trace, start, statistics, stop
+from ._api import add_hook, record, reset, save_trace, start, statistics, stop
 from ._hooks import CallInfo, Hook
 from ._statistics import Row, Statistics
 
@@ -11,6 +11,7 @@ __all__ = [
     "Row",
     "Statistics",
     "add_hook",
+    "record",
     "reset",
     "save_trace",
     "start",

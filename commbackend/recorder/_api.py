@@ -1,14 +1,20 @@
 """The recorder's public functions. Each acts on all the groups of the calling rank."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 from .._api.world import GroupLike, group_or_widest
 from .._runtime.session import current
+from .._setup import replaying
+from .._setup.environment import DEFAULT_RECORD_LIMIT, RecordSettings
+from .._setup.selection import recorders
 from ._hooks import Callback, Hook
-from ._recorder import recorder_of
+from ._recorder import record_job, recorder_of
 from ._statistics import Statistics, rows_of
 from ._timeline import waited_for, write_trace
+
+recorders.append(record_job)
 
 
 def start(capacity: int | None = None) -> None:
@@ -21,6 +27,23 @@ def start(capacity: int | None = None) -> None:
     recorder_of(current.session).start(current.session, capacity)
 
 
+def record(
+    folder: str | os.PathLike[str],
+    *,
+    data: str | Iterable[int] = (),
+    limit: str | int = DEFAULT_RECORD_LIMIT,
+) -> None:
+    """As `start`, and writes each call with its digests to `folder`, for `commbackend diff`.
+
+    The ranks in `data`, such as `[2]`, "0-3" or "all", also keep what they receive, for
+    `commbackend replay`. Each of a rank's files stays within `limit`. It can precede `init`.
+    """
+    settings = RecordSettings.read(folder, data, limit)
+    if not replaying.stand_in:
+        settings.check_folder()
+        recorder_of(current.session).record(current.session, settings)
+
+
 def stop() -> None:
     """Stops recording, and keeps what was recorded. Every rank calls it at the same point."""
     recorder_of(current.session).stop(current.session)
@@ -28,7 +51,7 @@ def stop() -> None:
 
 def reset() -> None:
     """Empties this rank's statistics and timeline."""
-    recorder_of(current.session).reset()
+    recorder_of(current.session).journal.reset()
 
 
 def statistics(*, across_ranks: bool = False, group: GroupLike = None) -> Statistics:
@@ -38,7 +61,7 @@ def statistics(*, across_ranks: bool = False, group: GroupLike = None) -> Statis
     """
     recorder = recorder_of(current.session)
     waits = waited_for(recorder.gather_parts(group_or_widest(group))) if across_ranks else {}
-    return Statistics(rows_of(recorder.tallies), waits)
+    return Statistics(rows_of(recorder.journal.tallies), waits)
 
 
 def save_trace(path: str | os.PathLike[str], group: GroupLike = None) -> None:

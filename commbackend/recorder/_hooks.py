@@ -4,7 +4,6 @@ import dataclasses
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -12,9 +11,9 @@ from .._base.arithmetic import ReduceOp
 from .._group.state import state_of
 from .._ops.call import Call
 from .._ops.primitives import Primitives
-from .._runtime.observers import Ending, Observer, Repeat
+from .._runtime.observers import Ending, Observer
 from .._runtime.session import Session
-from ._log import payload_bytes
+from ._journal import payload_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +40,8 @@ class CallInfo:
 
 
 Callback = Callable[[CallInfo], object]
+#: The fields of a `CallInfo`.
+Facts = dict[str, object]
 
 
 class Hook:
@@ -66,59 +67,39 @@ class _Thread(threading.local):
 
 
 class _Callbacks(Observer):
-    repeats = True
-
     def __init__(self, before: Callback | None, after: Callback | None) -> None:
         self._before, self._after, self._thread = before, after, _Thread()
 
     def admit(self, group: Primitives, call: Call, deferred: bool) -> bool:
         if self._thread.in_hook:
-            raise _refusal(group, call.name)
+            raise ValueError(
+                state_of(group).checks[call.name].problem("a hook must not communicate")
+            )
         return True
 
     def begin(self, group: Primitives, call: Call) -> Ending | None:
-        info, text = _describe(group, call), str(call)
+        facts, after = _describe(group, call), self._after
         if self._before:
-            self._call(self._before, info, group, text)
+            self._call(self._before, facts, group, call)
+        if not after:
+            return None
+
+        def end(error: BaseException | None) -> None:
+            outcome = {"seconds": time.perf_counter() - start, "error": error}
+            self._call(after, facts | outcome, group, call)
+
         start = time.perf_counter()
-        return (lambda error: self._end(info, start, error, group, text)) if self._after else None
+        return end
 
-    def repeat(self, group: Primitives, call: Call, run: Repeat) -> Repeat:
-        info, text, before, after = _describe(group, call), str(call), self._before, self._after
-
-        def hooked(*arguments: Any) -> None:
-            if self._thread.in_hook:
-                raise _refusal(group, info.op)
-            if before:
-                self._call(before, info, group, text)
-            if not after:
-                run(*arguments)
-                return
-            start = time.perf_counter()
-            try:
-                run(*arguments)
-            except BaseException as error:
-                self._end(info, start, error, group, text)
-                raise
-            self._end(info, start, None, group, text)
-
-        return hooked
-
-    def _end(
-        self, info: CallInfo, start: float, error: object, group: Primitives, text: str
-    ) -> None:
-        assert self._after
-        ended = object.__new__(CallInfo)  # a frozen class's constructor costs more than a call
-        vars(ended).update(vars(info), seconds=time.perf_counter() - start, error=error)
-        self._call(self._after, ended, group, text)
-
-    def _call(self, callback: Callback, info: CallInfo, group: Primitives, text: str) -> None:
+    def _call(self, callback: Callback, facts: Facts, group: Primitives, call: Call) -> None:
         thread = self._thread
+        info = object.__new__(CallInfo)  # a frozen class's constructor costs more than a call
+        info.__dict__.update(facts)
         try:
             thread.in_hook = True
             callback(info)
         except BaseException as error:  # the peers would wait for this call, or for a block's next
-            state_of(group).health.abort_local(f"left {text} on {error!r}")
+            state_of(group).health.abort_local(f"left {call} on {error!r}")
             if isinstance(error, TimeoutError | ConnectionError):
                 # The framework would take these for the transport's, and look for a lost peer.
                 raise RuntimeError(f"a hook of {info.op} raised {error!r}") from error
@@ -127,21 +108,17 @@ class _Callbacks(Observer):
             thread.in_hook = False
 
 
-def _refusal(group: Primitives, name: str) -> ValueError:
-    return ValueError(state_of(group).checks[name].problem("a hook must not communicate"))
-
-
-def _describe(group: Primitives, call: Call) -> CallInfo:
+def _describe(group: Primitives, call: Call) -> Facts:
     tensors = call.inputs or call.outputs
-    return CallInfo(
-        op=call.name,
-        family=call.family,
-        off=call.off,
-        group=group.group_name,
-        ranks=group.ranks,
-        reduce_op=call.reduce_op,
-        root=call.global_root,
-        dtype=tensors[0].dtype if tensors else None,
-        shapes=tuple(tuple(tensor.shape) for tensor in tensors),
-        bytes=payload_bytes(call),
-    )
+    return {
+        "op": call.name,
+        "family": call.family,
+        "off": call.off,
+        "group": group.group_name,
+        "ranks": group.ranks,
+        "reduce_op": call.reduce_op,
+        "root": call.global_root,
+        "dtype": tensors[0].dtype if tensors else None,
+        "shapes": tuple([tuple(tensor.shape) for tensor in tensors]),
+        "bytes": payload_bytes(call),
+    }

@@ -64,7 +64,7 @@ def _first_difference(
 ) -> int | None:
     """The first call that ranks made differently or, failing that, that one has not made."""
     for number in sorted({number for own in calls.values() for number in own}):
-        if len({own[number].essence() for own in calls.values() if number in own}) > 1:
+        if len({own[number].signature() for own in calls.values() if number in own}) > 1:
             return number
     return min(last.values()) + 1 if len(set(last.values())) > 1 else None
 
@@ -75,8 +75,8 @@ def _doubts(calls: Mapping[int, Mapping[int, Entry]]) -> Iterator[str]:
     if (difference := _first_difference(calls, last) if calls else None) is None:
         return
     for own in calls.values():
-        earlier = [entry.essence() for number, entry in own.items() if number < difference]
-        repeats = difference in own and own[difference].essence() in earlier
+        earlier = [entry.signature() for number, entry in own.items() if number < difference]
+        repeats = difference in own and own[difference].signature() in earlier
         if repeats or min(own, default=1) > 1:
             yield (
                 "calls are matched by their count, so the ranks may have been a step apart before "

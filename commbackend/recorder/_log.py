@@ -1,162 +1,168 @@
-"""One group's calls on one rank, as they happen."""
+"""The log: a rank's calls in the order in which they began, as rows of one size in mapped memory.
 
-import collections
-import dataclasses
-import operator
-from collections.abc import Callable
-from time import perf_counter_ns
-from typing import Any
+In a file, the memory outlives the process, however that ends. The last field of each write, the
+row's `serial` or its `end`, says that the write is whole.
 
-from .._base.torch_internals import is_profiling
-from .._ops.call import Call
-from .._ops.table import OPS
-from .._ops.transport import NO_SHORTCUTS, Shortcuts
-from .._runtime.observers import Ending
-from ._entries import Form, RawEntry, Trait
-from ._ring import NUMBERS, Ring
+Once the log may grow no further, its last rows become a ring. So it keeps the first calls, which
+`diff` and `replay` need, and the latest ones, which the timeline shows.
+"""
 
-#: By op, then by the bit length of bytes - 1 (no bytes at all come last): calls, bytes, time.
-Tallies = collections.defaultdict[str, list[list[int]]]
+import array
+import contextlib
+import itertools
+import mmap
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import BinaryIO
 
-_MEETS, _UNEVEN, _OFF, _FAILED = map(int, Trait)
-# A shortcut that took this long to decline had waited for a peer, and failed.
-_WAITED_NS = 1_000_000
-_KNOWN_FORMS = 1024
-_nbytes = operator.attrgetter("nbytes")
+from ._entries import Row
+
+#: The job, the rank, and how many rows the file has room for.
+HEADER = struct.Struct("<16sQQ")
+ROW = struct.Struct("<IIQQqQQqQQ QQiIq")
+_BEGINNING = struct.Struct("<IIQQqQQqQQ 32x")
+_ENDING = struct.Struct("<QQiIq")
+_ENDING_AT = ROW.size - _ENDING.size
+_SERIAL = struct.Struct(f"<{_ENDING_AT - 8}x Q {_ENDING.size}x")
+_FIELD = struct.Struct("<Q")
+#: The fields that can be filled in after their call has ended.
+_LATE_FIELDS = {
+    "input_digest": _ENDING_AT - 16,
+    "output_digest": _ENDING_AT,
+    "data": _ENDING_AT + 8,
+}
+
+#: How many of the latest calls the timeline shows.
+DEFAULT_CAPACITY = 50_000
+_FIRST_ROWS, _MOST_NEW_ROWS = 512, 16384
 
 
-def new_tallies() -> Tallies:
-    return collections.defaultdict(lambda: [[0, 0, 0] for _ in range(65)])
+class Log:
+    """A log in memory. Any thread may use it."""
+
+    def __init__(self, rows: int) -> None:
+        self._memory = mmap.mmap(-1, HEADER.size + rows * ROW.size, access=mmap.ACCESS_COPY)
+        self._rows = self._ring = rows
+        self._serials = itertools.count(1)
+        self.latest = 0
+
+    def begin(self, fields: tuple[int, ...]) -> int:
+        """Adds a row, given its fields before `serial`, and returns its serial."""
+        serial = next(self._serials)
+        if serial > self._rows:
+            self._grow(serial)
+        self.latest = serial
+        _BEGINNING.pack_into(self._memory, self._offset(serial), *fields, serial)
+        return serial
+
+    def end(self, serial: int, fields: tuple[int, ...]) -> None:
+        if serial == self.latest or self._holds(serial):
+            _ENDING.pack_into(self._memory, self._offset(serial) + _ENDING_AT, *fields)
+
+    def fill_in(self, serial: int, field: str, value: int) -> None:
+        if self._holds(serial):
+            _FIELD.pack_into(self._memory, self._offset(serial) + _LATE_FIELDS[field], value)
+
+    def last(self, count: int, after: int = 0) -> list[Sequence[int]]:
+        """Up to `count` of the latest rows, of those with a serial above `after`."""
+        latest = self.latest
+        serials = range(max(after, latest - count) + 1, latest + 1)
+        rows: list[Sequence[int]] = []
+        for serial in filter(self._holds, serials):
+            with contextlib.suppress(struct.error):  # another thread is making room for it
+                row = Row._make(ROW.unpack_from(self._memory, self._offset(serial)))
+                rows += [row] if row.serial == serial else []
+        return rows
+
+    def _grow(self, serial: int) -> None:
+        """Makes room for this call if it may. Otherwise the call takes its place in the ring."""
+
+    def _offset(self, serial: int) -> int:
+        slot, rows = serial - 1, self._rows
+        if slot >= rows:
+            slot = rows - self._ring + (slot - rows) % self._ring
+        return HEADER.size + slot * ROW.size
+
+    def _holds(self, serial: int) -> bool:
+        ring, rows = self._ring, self._rows
+        return self.latest - serial < ring or self.latest <= rows or serial <= rows - ring
 
 
-def payload_bytes(call: Call) -> int:
-    """The larger side, as nccl-tests counts: a gather's output, a scatter's input."""
-    inputs = sum([tensor.nbytes for tensor in call.inputs])
-    if call.outputs is call.inputs:
-        return inputs
-    return max(inputs, sum([tensor.nbytes for tensor in call.outputs]))
+class FileLog(Log):
+    """A log in a file, of up to `most_rows`. Unless it `keeps_first` calls, all are a ring."""
 
-
-class GroupLog:
     def __init__(
         self,
-        key: str,
-        ranks: tuple[int, ...],
-        timeline: Ring,
-        tallies: Tallies,
+        file: BinaryIO,
+        job: str,
+        rank: int,
+        most_rows: int,
+        keeps_first: bool,
+        on_full: Callable[[OSError | None], None],
     ) -> None:
-        self.key, self.ranks, self.timeline, self._tallies = key, ranks, timeline, tallies
-        self.collectives: collections.deque[RawEntry] = collections.deque(maxlen=12)
-        self.transfers: collections.deque[RawEntry] = collections.deque(maxlen=2)
-        self._number = 0
-        # The calls in flight.
-        self._shortcut: RawEntry | None = None
-        self._running: dict[int, RawEntry] = {}
-        self._waiting_since = 0
+        super().__init__(1)
+        self._file, self._owner, self._on_full = file, (job.encode(), rank), on_full
+        self._most_rows, self._keeps_first = most_rows, keeps_first
+        self._is_full, self._lock = False, threading.Lock()
+        self._extend(min(_FIRST_ROWS, most_rows))
 
-    def in_flight(self) -> list[RawEntry]:
-        return [entry for entry in (self._shortcut, *self._running.copy().values()) if entry]
+    def close(self) -> None:
+        """Calls that are in flight can still end, since the mapping stays."""
+        with self._lock:
+            self._is_full = True
+            self._file.close()
 
-    def begin(self, call: Call) -> Ending:
-        is_transfer = call.family == "p2p"
-        tensors, nbytes = call.inputs or call.outputs, payload_bytes(call)
-        traits = _OFF if call.off else 0
-        if call.internal or call.op.uneven or call.family == "scatter":
-            traits |= _UNEVEN
-        meets = call.op.meets and (nbytes or not tensors)
-        if meets and not call.off and call.engine.async_mode == "thread":
-            traits |= _MEETS
-        self._number += not is_transfer
-        start, self._waiting_since = self._waiting_since or perf_counter_ns(), 0
-        number = 0 if is_transfer else self._number
-        dtype = tensors[0].dtype if tensors else None
-        elements = sum([tensor.numel() for tensor in tensors])
-        form = (
-            self.key,
-            call.name,
-            call.reduce_op,
-            call.global_root,
-            dtype,
-            elements,
-            nbytes,
-            traits,
+    def _grow(self, serial: int) -> None:
+        with self._lock:
+            while serial > self._rows and not self._is_full:
+                rows = min(self._rows + min(self._rows, _MOST_NEW_ROWS), self._most_rows)
+                try:
+                    if rows > self._rows:
+                        self._extend(rows)
+                        continue
+                    self._on_full(None)
+                except OSError as error:
+                    self._on_full(error)
+                self._is_full = True
+
+    def _extend(self, rows: int) -> None:
+        # Zeros are written, since a full disk under a sparse mapping would kill the process.
+        size = HEADER.size + rows * ROW.size
+        while (missing := size - self._file.tell()) > 0:
+            self._file.write(bytes(missing))
+        self._memory = mmap.mmap(self._file.fileno(), size)
+        HEADER.pack_into(self._memory, 0, *self._owner, rows)
+        self._rows, self._ring = (
+            rows,
+            min(rows // 8, DEFAULT_CAPACITY) if self._keeps_first else rows,
         )
-        self._running[id(call)] = (form, number, start, None)
 
-        def end(error: BaseException | None) -> None:
-            now = perf_counter_ns()
-            entry = ((*form[:-1], traits | _FAILED) if error else form, number, start, now)
-            (self.transfers if is_transfer else self.collectives).append(entry)
-            self.timeline.add(entry)
-            del self._running[id(call)]
-            if not error and not call.off:
-                tally = self._tally(call.name, nbytes)
-                tally[0] += 1
-                tally[1] += nbytes
-                tally[2] += now - start
 
-        return end
+class StoredLog:
+    """A log's file, for reading. Its rank may have been killed, or may still be running."""
 
-    def wrap(self, shortcuts: Shortcuts) -> Shortcuts:
-        names = [field.name for field in dataclasses.fields(Shortcuts)]
-        opened = [name for name in names if getattr(shortcuts, name) != getattr(NO_SHORTCUTS, name)]
-        return Shortcuts(**{name: self._wrap(name, getattr(shortcuts, name)) for name in opened})
+    def __init__(self, memory: mmap.mmap, rows: int) -> None:
+        self._rows = memoryview(memory)[HEADER.size : HEADER.size + rows * ROW.size]
+        serials = array.array("Q", (serial for (serial,) in _SERIAL.iter_unpack(self._rows)))
+        #: The slots of the rank's first calls, up to the first one that the ring has replaced.
+        self.first_slots = array.array("Q")
+        later: list[int] = []
+        for slot, serial in enumerate(serials):
+            if serial == slot + 1 and not later:
+                self.first_slots.append(slot)
+            elif serial:
+                later.append(slot)
+        #: The slots of its last calls, if there is a gap before those.
+        self.last_slots = sorted(later, key=serials.__getitem__)
 
-    def _tally(self, name: str, nbytes: int) -> list[int]:
-        return self._tallies[name][(nbytes - 1).bit_length() if nbytes else -1]
+    def __len__(self) -> int:
+        return len(self.first_slots) + len(self.last_slots)
 
-    def _wrap(self, name: str, shortcut: Callable[..., bool]) -> Callable[..., bool]:
-        """`begin` and its ending in one flat function: each Python call here would add a tenth."""
-        is_list, has_output = name.endswith("coalesced"), name.endswith("single")
-        takes_three = name == "reduce_scatter_single"
-        remember, ring = self.collectives.append, self.timeline
-        slots, capacity, forms, numbers = ring.count, ring.capacity, ring.forms, ring.numbers
-        pack, width = NUMBERS.pack_into, NUMBERS.size
-        known: dict[object, tuple[Form, list[int], int]] = {}
+    def row(self, slot: int) -> Row:
+        return Row._make(ROW.unpack_from(self._rows, slot * ROW.size))
 
-        def learn(dtype: Any, size: int, detail: Any) -> tuple[Form, list[int], int]:
-            op, root = (None, detail) if name == "broadcast" else (detail, None)
-            nbytes = size * len(self.ranks) if name == "all_gather_single" else size
-            traits = _UNEVEN * OPS[name].uneven | _MEETS * bool(OPS[name].meets and size)
-            form = (self.key, name, op, root, dtype, size // dtype.itemsize, nbytes, traits)
-            if len(known) >= _KNOWN_FORMS:
-                known.clear()
-            # The form keeps `detail` alive, and so its id. An enum is slow to hash.
-            known[dtype, size, id(detail)] = facts = form, self._tally(name, nbytes), nbytes
-            return facts
-
-        def recorded(first: Any, second: Any, third: Any = None) -> bool:
-            if is_profiling():  # the usual path makes the ranges
-                return False
-            try:
-                if has_output:
-                    dtype, size, detail = second.dtype, second.nbytes, third
-                elif is_list:
-                    dtype, size, detail = first[0].dtype, sum(map(_nbytes, first)), second
-                else:
-                    dtype, size, detail = first.dtype, first.nbytes, second
-                facts = known.get((dtype, size, id(detail))) or learn(dtype, size, detail)
-            except Exception:  # whatever was passed, the usual path says what is wrong with it
-                return False
-            form, tally, nbytes = facts
-            number, start = self._number + 1, perf_counter_ns()
-            self._shortcut = (form, number, start, None)
-            try:
-                done = shortcut(first, second, third) if takes_three else shortcut(first, second)
-                now = perf_counter_ns()
-                if done:
-                    self._number = number
-                    remember((form, number, start, now))
-                    slot = next(slots) % capacity
-                    forms[slot] = form
-                    pack(numbers, slot * width, number, start, now)
-                    tally[0] += 1
-                    tally[1] += nbytes
-                    tally[2] += now - start
-                elif now - start > _WAITED_NS:
-                    self._waiting_since = start
-                return done
-            finally:
-                self._shortcut = None
-
-        return recorded
+    def rows(self, slots: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """As plain tuples, which are quicker to make."""
+        read, rows, size = ROW.unpack_from, self._rows, ROW.size
+        return (read(rows, slot * size) for slot in slots)

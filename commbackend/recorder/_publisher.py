@@ -12,9 +12,9 @@ from .._base.sites import whereabouts
 from .._base.store import attempt, poll, read_present, unprefixed
 from .._base.ticker import Ticker
 from .._ops.primitives import Primitives
-from ._entries import Entry, export
+from ._entries import Entry
+from ._journal import GroupJournal
 from ._lineup import Report, line_up
-from ._log import GroupLog
 
 _STORE_SECONDS = 1.0
 
@@ -30,7 +30,7 @@ class CallLogPublisher:
     def __init__(
         self,
         group: Primitives,
-        log: GroupLog,
+        log: GroupJournal,
         elsewhere: Callable[[], list[str]],
         first: "CallLogPublisher | None",
     ) -> None:
@@ -102,19 +102,15 @@ class CallLogPublisher:
                 self._posted = text
 
     def _report(self, answer: str | None) -> Report:
-        log = self._log
-        # In this order, a call that ends meanwhile is seen twice rather than never.
-        raw = [*log.in_flight(), *log.collectives.copy(), *log.transfers.copy()]
-        entries = {(entry.name, entry.start): entry for entry in map(export, raw)}
-        recent = sorted(entries.values(), key=lambda entry: entry.start)
+        recent = self._log.last_calls()
         calls = [entry for entry in recent if entry.number]
         transfers = [entry for entry in recent if not entry.number]
         return Report(calls + transfers[-6:], self._elsewhere(), answer)
 
     def _whereabouts(self) -> str:
-        if any(export(entry).number for entry in self._log.in_flight()):
+        if any(entry.number for entry in self._log.in_flight()):
             return ""  # it is in the collective, as it should be
-        site, _ = whereabouts(self._program)
+        site = whereabouts(self._program).line
         return f"is at {site}" if site else ""
 
 

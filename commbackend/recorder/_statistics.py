@@ -1,11 +1,22 @@
 """What a rank's calls add up to."""
 
+import collections
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tabulate import tabulate
 
-from ._log import Tallies
+#: By op and `size_class`: the calls, their bytes and their nanoseconds.
+Tallies = collections.defaultdict[tuple[str, int], list[int]]
+
+
+def new_tallies() -> Tallies:
+    return collections.defaultdict(lambda: [0, 0, 0])
+
+
+def size_class(nbytes: int) -> int:
+    """The least power of two that is not below it, or 0 for 0."""
+    return 1 << (nbytes - 1).bit_length() if nbytes else 0
 
 
 @dataclass(frozen=True)
@@ -49,10 +60,8 @@ class Statistics:
 
 
 def rows_of(tallies: Tallies) -> tuple[Row, ...]:
-    rows = [
-        Row(op, 2**bits if nbytes else 0, calls, nbytes, nanoseconds / 1e9)
-        for op, by_size in list(tallies.items())
-        for bits, (calls, nbytes, nanoseconds) in enumerate(by_size)
+    return tuple(
+        Row(op, size, calls, nbytes, nanoseconds / 1e9)
+        for (op, size), (calls, nbytes, nanoseconds) in sorted(tallies.copy().items())
         if calls
-    ]
-    return tuple(sorted(rows, key=lambda row: (row.op, row.max_bytes)))
+    )

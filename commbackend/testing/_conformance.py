@@ -125,7 +125,7 @@ class _Suite:
         self._plan, self._is_broken, self._broken_groups = plan, False, 0
         visit = group.store.add(f"conformance/visits/{group.rank}", 1)
         self._store = PrefixStore(f"conformance/{visit}", group.store)
-        self._unsupported = state_of(group).checks["check"].engine([]).unsupported
+        self._unsupported = state_of(group).checks["check"].transport([]).unsupported
 
     def run(self) -> Report:
         given, results, lost = self._given, [], None

@@ -21,6 +21,10 @@ from typing import NoReturn
 from .._setup import registry
 from ._supervisor import supervise
 
+# What the ranks are likely to need if their caller has imported it. DDP and optimizers load the
+# compiler, which takes each process seconds.
+_SLOW_IMPORTS = ("pytest", "torch._dynamo")
+
 _lock = threading.Lock()
 _servers: dict[int, tuple[subprocess.Popen[bytes], socket.socket]] = {}  # by the caller's pid
 
@@ -38,7 +42,7 @@ def open_job() -> socket.socket:
 
 def _start() -> tuple[subprocess.Popen[bytes], socket.socket]:
     requests, theirs = socket.socketpair()
-    preload = ["pytest"] if "pytest" in sys.modules else []  # every test module imports it
+    preload = [name for name in _SLOW_IMPORTS if name in sys.modules]
     program = (
         f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; "
         f"serve({os.getpid()}, {preload})"

@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 import traceback
+import unittest
 from typing import IO, NoReturn
 
 import torch
@@ -74,6 +75,11 @@ def _failure(rank: int, error: BaseException) -> Outcome:
     raised_at = time.monotonic()
     frames = error.__traceback__.tb_next if error.__traceback__ else None
     text = "".join(traceback.format_exception(type(error), error, frames))
+    # pytest's own exceptions cannot be pickled. It takes unittest's for a skip too.
+    if (pytest := sys.modules.get("pytest")) and isinstance(error, pytest.skip.Exception):
+        error = unittest.SkipTest(str(error))
+    elif pytest and isinstance(error, pytest.fail.Exception):
+        error = AssertionError(str(error))
     try:
         deserialize(serialize(error))
     except Exception:

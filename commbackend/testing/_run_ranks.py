@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
+from unittest import SkipTest
 
-from .._api.world import init
+from .. import init
 from .._base.errors import ERROR_TYPES, CommError, CommTimeoutError, PeerError, name_ranks
 from .._base.values import Timeout, parse_duration
-from .._runtime.session import current
+from .._group.backend import default_world
 from .._setup.selection import check_spec
 from ._job import Outcome
 from ._launch import launch
@@ -42,7 +43,7 @@ def run_ranks(
 def _in_world(backend: str, fn: Callable[..., T], args: Sequence[Any]) -> T:
     init(backend)
     result = fn(*args)
-    if world := current.session.world:
+    if world := default_world():
         world.destroy_process_group()
     return result
 
@@ -57,8 +58,10 @@ def _raise_first_cause(outcomes: Sequence[Outcome], timeout: float) -> None:
             text = f"rank {outcome.rank} {how} {when} it returned\n\n{outcome.stacks}"
             raise PeerError(text.strip(), [outcome.rank])
     if failed := [outcome for outcome in outcomes if outcome.error is not None]:
-        first = min(failed, key=lambda failure: (_blames_a_peer(failure), failure.raised_at))
+        first = min(failed, key=lambda each: (_blames_a_peer(each), _skips(each), each.raised_at))
         error = first.error
+        if isinstance(error, SkipTest):
+            raise error
         kind = ERROR_TYPES.get(type(error).__name__) if isinstance(error, CommError) else None
         ranks = error.ranks if isinstance(error, CommError) and error.ranks else [first.rank]
         text = f"rank {first.rank} raised {type(error).__name__}\n\n{first.traceback}"
@@ -73,3 +76,7 @@ def _raise_first_cause(outcomes: Sequence[Outcome], timeout: float) -> None:
 def _blames_a_peer(outcome: Outcome) -> bool:
     error = outcome.error
     return isinstance(error, PeerError | CommTimeoutError) and outcome.rank not in error.ranks
+
+
+def _skips(outcome: Outcome) -> bool:
+    return isinstance(outcome.error, SkipTest)

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import tempfile
 import time
 import traceback
@@ -11,12 +10,11 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import IO, NoReturn
 
-from torch.distributed import TCPStore
-
+from .._setup.secret import use_new_secret
+from .._setup.tcp_store import LOOPBACK, listen_on_loopback, serve_on
 from ._job import Job
 from ._rank import DUMP_SIGNAL, live
 
-LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 1.0  # after a failure, for the rank that caused it to finish failing
 _DUMP_SECONDS = 0.2
 
@@ -59,7 +57,8 @@ def supervise(caller: Connection, server: int) -> NoReturn:
     try:
         job: Job = caller.recv()
         job.context.enter()
-        listener = socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
+        use_new_secret()
+        listener = listen_on_loopback()
         port = listener.getsockname()[1]
         for index in range(job.size):
             rank = _Rank()
@@ -70,9 +69,7 @@ def supervise(caller: Connection, server: int) -> NoReturn:
                 live(job, index, (LOOPBACK, port), rank.report, rank.stacks)
             ranks.append(rank)
         # Only now, since it starts a thread. Early ranks wait in the listener's backlog.
-        _store = TCPStore(
-            LOOPBACK, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        _store = serve_on(listener)
         _watch(job, ranks, caller, server)
     except Exception:
         traceback.print_exc()

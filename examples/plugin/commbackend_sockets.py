@@ -57,13 +57,13 @@ class SocketBackend(Backend):
         sent = self.writer.submit(self.links[dst].sendall, HEADER.pack(tag, len(data)) + data)
         return Pending(self, sent, Future())
 
-    def do_irecv(self, tensor, src, tag):
+    def do_irecv(self, tensor, src, tag, at_most=False):
         self.receives[src, tag] += 1  # the n-th receive takes the n-th message
         key, filled = (src, tag, self.receives[src, tag]), Future()
 
         def fill(arrival):
             data = self.mail.pop(key).result()
-            if len(data) != tensor.nbytes:
+            if len(data) > tensor.nbytes or (len(data) < tensor.nbytes and not at_most):
                 text = f"rank {self.ranks[src]} sent {len(data)} bytes, not {tensor.nbytes}"
                 return filled.set_exception(MismatchError(text, [self.ranks[src]]))
             filled.set_result(ctypes.memmove(tensor.data_ptr(), data, len(data)))

@@ -2,15 +2,13 @@
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+from waiting import once_blocked
 
 import commbackend as cb
 
@@ -87,7 +85,7 @@ def test_a_death_while_waiting_for_newcomers_is_named(processes):
     def process():
         cb.init("shm", timeout="1h")
         if cb.get_rank() == 1:
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            once_blocked(cb.get_world_group(), os.kill, os.getpid(), signal.SIGKILL)
         with pytest.raises(cb.PeerError, match="rank 1"):
             cb.grow(3)
         return cb.shrink().size
@@ -118,11 +116,3 @@ def test_a_newcomer_that_dies_in_its_seat_is_passed_over(processes, tmp_path):
 
     outcomes = processes(process, 5, wait_for=[0, 1, 3, 4])
     assert [outcomes[r].value or outcomes[r].traceback for r in (0, 1, 3, 4)] == [[0, 1, 3, 4]] * 4
-
-
-@pytest.mark.slow
-def test_the_example_ends_with_the_weights_of_an_undisturbed_run():
-    example = Path(__file__).parents[2] / "examples" / "replace_dead_ranks.py"
-    output = subprocess.check_output([sys.executable, example], text=True)
-    assert "rank 0 died" in output
-    assert "replaced 5 workers; the weights are those of an undisturbed run" in output

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from store_backend import Minimal
 
 import commbackend as cb
-from commbackend._group import lookout
+from commbackend._group import liveness
 
 
 def die():
@@ -59,7 +59,7 @@ def test_zero_first_when_rank_0_is_killed(processes, spec):
 def test_new_group_without_a_member(processes, spec, fault):
     def rank():
         if "host" in fault:
-            lookout.this_process = lambda: None
+            liveness.this_process = lambda: None
         world = cb.init(spec)
         if world.rank == 1:
             world.abort() if fault == "aborts" else die()

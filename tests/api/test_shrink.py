@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from waiting import eventually
 
 import commbackend as cb
+from commbackend._api import world as world_module
 
 
 def die():
@@ -111,6 +113,11 @@ def test_a_blamed_rank_that_still_lives_is_told(processes):
 
 def test_without_its_store_it_says_what_to_do(processes):
     def rank():
+        if os.environ["RANK"] == "1":  # the store's host is gone before this rank's init ends
+            start_torch = world_module.start_torch
+            world_module.start_torch = lambda world: (
+                eventually(world.dead_ranks) and start_torch(world)
+            )
         cb.init("shm")
         if cb.get_rank() == 0:
             die()

@@ -34,7 +34,7 @@ def test_nothing_is_collected_while_another_threads_frames_are_read():
     gc.callbacks.append(lambda *_: collected_in.append(sys._getframe(1).f_code))
     gc.set_threshold(50)
     try:
-        site, is_in_a_call = whereabouts(0, thread.ident)
+        site, is_in_a_call, _ = whereabouts(0, thread.ident)
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.pop()

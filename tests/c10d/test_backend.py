@@ -248,7 +248,7 @@ def test_another_backend_keeps_its_device(processes):
 
 
 def test_a_missing_private_name_blames_the_torch():
-    missing = torch_internals.find("torch._C:_no_such_name")
+    missing = torch_internals._Missing("torch._C._no_such_name")
     for use in (missing, lambda: missing.member):
         with pytest.raises(cb.UnsupportedError, match=r"lacks torch\._C\._no_such_name.*newest"):
             use()

@@ -57,8 +57,8 @@ def in_backward(action):
 @scenario
 def ddp_keeps_the_native_path_from_bucket_to_bucket():
     model, busy = with_a_bucket_per_layer(layers()), []
-    executor = state_of(dist.group.WORLD.backend).executor
-    model.module[0].weight.register_hook(lambda _: busy.append(executor.is_busy()))
+    engine = state_of(dist.group.WORLD.backend).main_engine
+    model.module[0].weight.register_hook(lambda _: busy.append(bool(engine.load)))
     time.sleep(0.1 * dist.get_rank())
     has_the_mean_gradient(model)
     assert busy == [False]

@@ -29,7 +29,7 @@ def our_functions_in(call):
         call()
     finally:
         sys.setprofile(None)
-    return set(names) - {"wait", "keep_count"}
+    return set(names) - {"wait", "pin"}
 
 
 @scenario
@@ -37,7 +37,7 @@ def every_form():
     rank, whole, other, part = dist.get_rank(), torch.ones(4), torch.ones(4), torch.ones(2)
     rows, at_root = [*whole.chunk(2)], [*whole.chunk(2)] if dist.get_rank() == 1 else None
     calls = {
-        dist.all_reduce: [whole[:1]],
+        dist.all_reduce: [whole[0]],
         dist.reduce: [whole, 1],
         dist.broadcast: [whole, 1],
         dist.all_gather: [rows, part],
@@ -124,33 +124,26 @@ def a_handle_has_all_of_works_methods():
 
 
 @scenario
-def a_handle_that_is_used_again_keeps_nothing():
+def a_handle_that_has_gone_keeps_nothing():
     work = dist.all_reduce(x := torch.ones(3), async_op=True)
     work.note = work.result()
-    address, references = id(work), [weakref.ref(work), weakref.ref(x)]
+    references = [weakref.ref(work), weakref.ref(x)]
     del work, x
     assert [each() for each in references] == [None, None]
     work = dist.all_reduce(y := torch.ones(5), async_op=True)
-    assert (id(work), hasattr(work, "note")) == (address, False)
     assert work.result()[0] is y
     work.circle, reference = work, weakref.ref(y)
     del work, y
     gc.collect()
     assert reference() is None
-    assert dist.all_reduce(torch.ones(2), async_op=True).result()[0].tolist() == [2, 2]
 
 
 @scenario
-def a_handle_that_cpp_still_holds_is_not_used_again():
-    work = dist.all_reduce(torch.ones(3), async_op=True)
-    work.wait()
-    address, held_by_cpp = id(work), work.boxed()
-    del work
-    for _ in range(3):
-        work = dist.all_reduce(torch.ones(3), async_op=True)
-        assert work.wait()
-        assert id(work) != address
-    del held_by_cpp
+def each_blocking_call_has_a_handle_of_its_own():
+    options = dist.AllreduceOptions()
+    options.asyncOp = False
+    works = {dist.group.WORLD.allreduce([torch.ones(2)], options) for _ in range(3)}
+    assert [work.wait() and work.is_completed() for work in works] == [True] * 3
 
 
 @scenario

@@ -150,5 +150,5 @@ def test_device_mesh(values):
 
 def test_torch_imports_where_only_site_packages_is_borrowed():
     """Without its .pth files, an editable install shows torch our entry point but not our tree."""
-    code = "import sys; sys.path.append(sys.argv[1]); import commbackend_hook"
+    code = "import sys; sys.path.append(sys.argv[1]); import commbackend._hook"
     subprocess.run([sys.executable, "-IS", "-c", code, sysconfig.get_path("purelib")], check=True)

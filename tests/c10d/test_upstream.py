@@ -1,4 +1,4 @@
-"""torch's own tests of a backend, on shm at 3 ranks. `-s` shows the reasons for the skips."""
+"""torch's own tests of a backend, at 3 ranks. `-s` shows the reasons for the skips."""
 
 import collections
 import json
@@ -12,9 +12,10 @@ import pytest
 
 @pytest.mark.upstream
 @pytest.mark.timeout(1200)
-def test_torchs_collective_tests_pass():
+@pytest.mark.parametrize("config", ["shm", "ucx"])
+def test_torchs_collective_tests_pass(config):
     program = Path(__file__).with_name("upstream_suite.py")
-    env = os.environ | {"COMMBACKEND": "shm"}
+    env = os.environ | {"COMMBACKEND": config}
     fates = json.loads(subprocess.check_output([sys.executable, program], env=env))
     names = collections.defaultdict(list)
     for name, (status, reason) in fates.items():

@@ -21,7 +21,7 @@ import commbackend as cb
 
 SIGNALS = {"kill": signal.SIGKILL, "interrupt": signal.SIGINT, "stop": signal.SIGSTOP}
 FAULTS = ["kill", "interrupt", "kill", "stop", "interrupt", "kill", "interrupt"]
-BACKENDS = ["shm", "gloo", "shm", "hybrid", "shm"]
+BACKENDS = ["shm", "gloo", "shm", "hybrid", "ucx"]
 SHM_OPTIONS = ["", "chunk=256,one_shot=128", "threads=2,lane=4KiB", "stream=0", "domains=2"]
 SIZES = [2, 2, 3, 3, 4]
 MOST_RANKS = max(SIZES)

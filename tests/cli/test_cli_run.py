@@ -4,9 +4,7 @@ import json
 import os
 import signal
 import socket
-import subprocess
 import sys
-import textwrap
 
 import pytest
 
@@ -15,7 +13,7 @@ from commbackend._cli import main
 ACCELERATE_SCRIPT = """
 import json, os, sys
 import torch
-assert not [name for name in sys.modules if name.partition(".")[0] == "commbackend"]
+assert "commbackend._runtime" not in sys.modules  # torch has loaded only our hook
 from accelerate import Accelerator
 
 def train(model, data, backward):
@@ -52,25 +50,6 @@ dist.init_process_group()
 os.write(1, f"{os.getpid()}\\n".encode())
 time.sleep(600) if dist.get_rank() else dist.barrier()
 """
-
-
-@pytest.fixture
-def start(tmp_path):
-    started = []
-
-    def start(script, *flags, arguments=(), **variables):
-        path = tmp_path / f"script{len(started)}.py"
-        path.write_text(textwrap.dedent(script))
-        command = [sys.executable, "-m", "commbackend", "run", *flags, path, *arguments]
-        env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"} | variables
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        started.append(subprocess.Popen(command, env=env, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.terminate()
-        process.wait()
 
 
 @pytest.mark.programs
@@ -116,11 +95,17 @@ def test_several_launchers_make_one_job(start):
 @pytest.mark.parametrize(
     ("flags", "variables", "expected"),
     [
-        ("-n 2", {}, {"nproc_per_node": "2", "standalone": True}),
+        ("-n 2", {}, {"nproc_per_node": "2", "rdzv_backend": "static"}),
         ("-n2 --back shm --deb --nnode=1 --no_python --", {}, {"no_python": True}),
         ("-mn 2 --tee 3", {}, {"module": True, "tee": "3"}),
-        ("-n 2", {"NNODES": "4", "MASTER_ADDR": "first"}, {"nnodes": "4", "standalone": False}),
-        ("--nnodes 3", {"NNODES": "4", "NPROC_PER_NODE": "cpu"}, {"nnodes": "3"}),
+        ("-n 2", {"NNODES": "4", "MASTER_ADDR": "first"}, {"nnodes": "4", "master_port": 29500}),
+        ("--nnodes 3 --node-rank 1", {"NNODES": "4", "NPROC_PER_NODE": "cpu"}, {"nnodes": "3"}),
+        ("-n1 --rdzv-backend c10d --rdzv-endpoint localhost:1", {}, {"rdzv_backend": "static"}),
+        (
+            "-n1 --rdzv-backend c10d --rdzv-endpoint /a/file --rdzv-conf store_type=file",
+            {},
+            {"rdzv_backend": "c10d", "rdzv_endpoint": "/a/file"},
+        ),
         ("", {"NPROC_PER_NODE": "cpu"}, {"nproc_per_node": "cpu"}),
     ],
 )
@@ -141,7 +126,20 @@ def test_what_torchrun_is_given(monkeypatch, flags, variables, expected):
         (["-n", "2", "--backend", "smh", __file__], "Did you mean 'shm'"),
         (["-n", "2", "--off", "all_reduc", __file__], "Did you mean 'all_reduce'"),
         (["-n", "2", "--trace", f"{__file__}/trace.json", __file__], "cannot write"),
+        (["-n", "2", "--nnodes", "x", __file__], "--nnodes: 'x' is not a whole number"),
+        (["-n", "2", "--nnodes", "3:2", __file__], "a range such as 2:4"),
+        (["-n", "2", "--node-rank", "1", __file__], "a larger --nnodes"),
+        (["-n", "2", "--max-restarts=-1", __file__], "--max-restarts"),
+        (["-n", "2", "--master-port", "70000", __file__], "not a port number"),
+        (["-n", "2", "--monitor-interval", "0", __file__], "above zero"),
+        (["-n", "2", "--rdzv-endpoint", "localhost:x", __file__], "--rdzv-endpoint"),
+        (["-n", "2", "--tee", "x", __file__], "--tee"),
         ([__file__, "-n", "2"], "required: -n"),
+        (["-n", "2", "--replace", "-1", __file__], "not a whole number"),
+        (["-n", "1", "--replace", "1", __file__], "two ranks or more"),
+        (["-n", "2", "--replace", "1", "--wrap", __file__], "cannot go with --wrap"),
+        (["-n", "2", "--replace", "1", "--max-restarts", "1", __file__], "choose one"),
+        (["-n", "2", "--replace", "1", "--nnodes", "1:2", __file__], "a fixed number of hosts"),
         (["-n", "2", "missing.py"], "no script 'missing.py'"),
     ],
 )

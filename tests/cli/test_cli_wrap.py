@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 
+import bound_device
 import pytest
 
-from commbackend_hook._takeover import replacement
+from commbackend._hook.takeover import replacement
 
 SCRIPT = """
 import json, sys, torch, torch.distributed as dist
@@ -42,13 +43,14 @@ dist.destroy_process_group()
 """
 
 
-def run(tmp_path, launcher, *arguments, text=SCRIPT):
+def run(tmp_path, launcher, *arguments, text=SCRIPT, ranks=2):
     (script := tmp_path / "train.py").write_text(text)
-    command = [sys.executable, "-m", *launcher, "--nproc-per-node=2", script, *arguments]
+    command = [sys.executable, "-m", *launcher, f"--nproc-per-node={ranks}", script, *arguments]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    env["PYTHONPATH"] = os.path.dirname(bound_device.__file__)
     job = subprocess.run(command, env=env, capture_output=True, text=True, timeout=200)
     assert job.returncode == 0, job.stderr
-    return json.loads(job.stdout), job.stderr
+    return json.loads(job.stdout.splitlines()[-1]), job.stderr  # torch 2.9's Gloo prints too
 
 
 @pytest.mark.programs
@@ -64,6 +66,50 @@ def test_a_job_on_gloo_gains_the_switches_the_trace_and_the_checks(tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = " ".join(event["name"] for event in events)
     assert all(name in names for name in ("all_reduce", "reduce_scatter", "send", "recv"))
+
+
+MESH_SCRIPT = """
+import json, torch, torch.distributed as dist, commbackend as cb
+from bound_device import DEVICE, as_with_a_gpu
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+with as_with_a_gpu():
+    dist.init_process_group("gloo", device_id=DEVICE)
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+def ones():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))
+    for layer in model:
+        torch.nn.init.ones_(layer.weight)
+    return model
+
+def step(model):
+    model.zero_grad()
+    (output := model(torch.full((1, 4), mesh["dp"].get_local_rank() + 1.0))).sum().backward()
+    gradient = next(model.parameters()).grad
+    return [output[0, 0].item(), getattr(gradient, "to_local", lambda: gradient)()[0, 0].item()]
+
+replicated = torch.nn.parallel.DistributedDataParallel(ones())
+sharded = parallelize_module(ones(), mesh["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
+fully_shard(sharded, mesh=mesh["dp"])
+seen = {"ddp": step(replicated), "fsdp2 and tp": step(sharded)}
+if dist.get_rank() == 0:
+    print(json.dumps(seen))
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.programs
+def test_the_switches_and_the_trace_reach_the_groups_that_a_mesh_splits(tmp_path):
+    flags = ["--wrap", "--off", "all_reduce", "--trace", tmp_path / "trace.json"]
+    seen, _ = run(tmp_path, ["commbackend", "run", *flags], text=MESH_SCRIPT, ranks=4)
+    # With all_reduce on, the output is 16 and the gradient 6. DDP is left with a quarter of its own
+    # gradient, and tensor parallelism with half of the output. FSDP2's calls still run.
+    assert seen == {"ddp": [16, 1], "fsdp2 and tp": [8, 6]}
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    for name in ("all_reduce", "all_gather", "reduce_scatter"):
+        assert len({event["pid"] for event in events if name in event["name"]}) == 4
 
 
 @pytest.mark.slow

@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import os
+import pdb
+import re
 import signal
 import subprocess
 import sys
@@ -19,11 +21,11 @@ import torch.distributed as dist
 import commbackend as cb
 from commbackend._cli import main
 from commbackend._debug import reporter
-from commbackend._group import lookout
-from commbackend_status import sources
-from commbackend_status.display import as_text
-from commbackend_status.finding import Job
-from commbackend_status.report import Group, Report, Wait, ranks_in, spans
+from commbackend._group import liveness
+from commbackend._status import sources
+from commbackend._status.display import as_text
+from commbackend._status.finding import Job
+from commbackend._status.report import Group, Report, Wait, ranks_in, spans
 
 COMMAND = Path(sys.executable).with_name("commbackend")
 ODD_NAME = "a\x1b[2J\nb"
@@ -161,7 +163,7 @@ def test_a_stopped_rank_and_a_dead_one(processes):
 
 def on_two_hosts():
     rank = int(os.environ["RANK"])
-    lookout._describe = lambda pid: (f"host {rank}", pid)
+    liveness._describe = lambda pid: (f"host {rank}", pid)
     on_this_host = sources.on_this_host
     sources.on_this_host = lambda pids: on_this_host({os.getpid()} & set(pids))
     reporter._LOG_SECONDS, logged = 3, []
@@ -217,13 +219,67 @@ def test_ctrl_c_logs_the_finding(processes):
     assert message.startswith("rank 0 was interrupted in a wait. Rank 1 is holding up rank 0: it")
 
 
-def sighting(rank, calls, waits=(), idle=5.0, in_library=True):
-    group = Group("id", "world", "nccl", "0-2", calls, None, [])
+def train_with_a_slow_rank(world):
+    """Sleeping stands for the work, so that the ranks need no cores of their own."""
+    found = torch.zeros(1)
+    if world.rank == 0:
+        seen = []
+        looker = on_a_thread(lambda: seen.append(once(lambda job: "Rank 2 is a" in job["finding"])))
+    while not found:
+        time.sleep(0.12 if world.rank == 2 else 0.1)
+        found += world.rank == 0 and not looker.is_alive()
+        world.all_reduce(found)
+    return world.rank == 0 and seen
+
+
+@pytest.mark.programs
+def test_it_names_a_rank_that_is_a_fifth_slower(ranks, backend):
+    (job,) = ranks(train_with_a_slow_rank, 4, backend)[0]
+    sentence = r"Rank 2 is a straggler: the others wait for it for \d+% of the time\."
+    assert (job["culprits"], bool(re.fullmatch(sentence, job["finding"]))) == ([2], True)
+
+
+def sit_in_pdb(world):
+    if world.rank == 0:
+        world.all_gather_object([None] * 2, None)
+        return None
+
+    class Keyboard:
+        def readline(self):
+            on_a_thread(lambda: seen.append(once(lambda job: job["culprits"]))).join()
+            return "continue\n"
+
+    seen = []
+    debugger = pdb.Pdb(stdin=Keyboard(), stdout=io.StringIO(), nosigint=True, readrc=False)
+    debugger.set_trace()  # the breakpoint
+    world.all_gather_object([None] * 2, None)
+    return seen[0]
+
+
+def test_a_rank_that_sits_in_pdb(ranks):
+    job = ranks(sit_in_pdb, 2, "shm")[1]
+    assert (job["culprits"], job["ranks"][1]["debugger"]) == ([1], True)
+    file, line = re.search(r"is held by a debugger at (.*):(\d+)\.$", job["finding"]).groups()
+    nearby = Path(__file__).read_text().splitlines()[int(line) - 2 : int(line)]
+    assert (file, any(text.endswith("# the breakpoint") for text in nearby)) == (__file__, True)
+
+
+def sighting(rank, calls, waits=(), idle=5.0, in_library=True, waited=()):
+    group = Group("id", "world", "nccl", "0-2", calls, None, [], waited=[*waited])
     place = "job", rank, "0-2", "0-2", "host", 1, "train.py", 0.0
     report = Report(*place, idle, f"train.py:{rank}", in_library, [group], [*waits])
     assert Report.decode(report.encode()) == report
     assert Report.decode(report.encode()[:-5]) is None
     return sources.Sighting("running", report)
+
+
+def test_a_rank_that_lags_because_it_waits_in_another_group_is_not_named():
+    def member(rank, **calls):
+        groups = [Group(name, name, "nccl", "0-2", n, None, [], True) for name, n in calls.items()]
+        return sources.Sighting("running", sighting(rank, 0).report._replace(groups=groups))
+
+    job = Job([member(0, dp=5), member(1, dp=4, tp=3), member(2, tp=2)])
+    assert job.finding().culprits == [2]
 
 
 def waiting(awaited=None):
@@ -234,6 +290,15 @@ def waiting(awaited=None):
     ("sightings", "sentence"),
     [
         ([sighting(r, r, idle=0) for r in range(3)], "No rank is held up."),
+        (
+            [sighting(r, 8, waited=[0.02 if r == 1 else 0.19] * 3) for r in range(3)],
+            "Rank 1 is a straggler: the others wait for it for 17% of the time.",
+        ),
+        (  # one checkpoint makes no straggler
+            [sighting(r, 8, waited=[0, 0.9 * bool(r), 0]) for r in range(3)],
+            "No rank is held up.",
+        ),
+        ([sighting(r, 8, waited=[0.5] * 3) for r in range(3)], "No rank is held up."),
         (
             [sighting(0, 8), sighting(1, 7), sighting(2, 8)],
             "Rank 1 has yet to make call 8 on group 'world': it is at train.py:1.",

@@ -1,5 +1,7 @@
 """Objects from one rank to another, and gathering tensors whose shapes the peers do not know."""
 
+import fractions
+import pickle
 import threading
 import warnings
 
@@ -10,7 +12,7 @@ import commbackend as cb
 
 
 def test_object_lists(ranks, backend):
-    lists = [[], [1, "two"], [b"x" * 466], [b"x" * 100_000, {"a": None}]]
+    lists = [[], [1, "two"], [b"x" * 465], [b"x" * 100_000, {"a": None}]]
 
     def rank(world):
         warnings.simplefilter("ignore")
@@ -41,6 +43,56 @@ def test_a_bad_object_list_names_the_sender_and_spares_the_group(ranks, backend)
         return last
 
     assert ranks(rank, 2, backend) == [[1], [1]]
+
+
+def each_object_call(world, value, **options):
+    """Calls that bring rank 1's `value` to rank 0, and return it there."""
+
+    def broadcast():
+        cb.broadcast_object_list(box := [value], 1, **options)
+        return box[0]
+
+    def all_gather():
+        cb.all_gather_object(box := [None] * 2, value, **options)
+        return box[1]
+
+    def gather():
+        cb.gather_object(value, box := None if world.rank else [None] * 2, **options)
+        return box and box[1]
+
+    def scatter():
+        cb.scatter_object_list(box := [None], [value, None], 1, **options)
+        return box[0]
+
+    def send():
+        call = cb.send_object_list if world.rank else cb.recv_object_list
+        call(box := [value], 1 - world.rank, **options)
+        return box[0]
+
+    return broadcast, all_gather, gather, scatter, send
+
+
+@pytest.mark.parametrize("spec", ["shm", "gloo", "hybrid"])
+def test_weights_only(ranks, spec):
+    def rank(world):
+        def outcomes(value, weights_only):
+            value = value if world.rank else None
+            for call in each_object_call(world, value, weights_only=weights_only):
+                try:
+                    yield repr(call())
+                except (pickle.UnpicklingError, cb.MismatchError) as error:
+                    yield type(error).__name__
+
+        return [
+            [*outcomes(fractions.Fraction(1, 3), True)],
+            [*outcomes(7, world.rank == 0)],
+            [*outcomes({"a": torch.ones(1), "b": ["text", 2]}, True)],
+        ]
+
+    refused, unlike, plain = ranks(rank, 2, spec)[0]
+    assert refused == ["UnpicklingError"] * 5
+    assert unlike == ["MismatchError"] * 5
+    assert plain == ["{'a': tensor([1.]), 'b': ['text', 2]}"] * 5
 
 
 def test_all_gather_uneven(ranks, backend):

@@ -39,5 +39,6 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(page.read_text() for page in PAGES)
+    # The reference is generated from these very names, so it proves nothing.
+    manual = "".join(page.read_text() for page in PAGES if page.name != "reference.md")
     assert [name for name in cb.__all__ if not re.search(rf"\b{name}\b", manual)] == []

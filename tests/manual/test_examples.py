@@ -54,3 +54,10 @@ def test_training_matches_one_process(results):
 def test_script(script):
     output = subprocess.check_output([sys.executable, EXAMPLES / script], text=True)
     assert "Gloo and shm both match one process." in output
+
+
+@pytest.mark.slow
+def test_a_flipped_bit_is_found():
+    script = EXAMPLES / "find_a_flipped_bit.py"
+    output = subprocess.check_output([sys.executable, script], text=True)
+    assert "The runs first differ on rank 1 in step 37" in output

@@ -5,14 +5,14 @@
 #include "harness.h"
 #include "kernels/simd.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 constexpr size_t kSymmetricBytes = 1 << 20;
 
 class Program {
  public:
-  Program(Group& group, int rank, WaitHooks& hooks, const Mapping* symmetric, Heap& heap,
+  Program(ShmTransport& group, int rank, WaitHooks& hooks, const Mapping* symmetric, Heap& heap,
           size_t most)
       : group_(group),
         rank_(rank),
@@ -43,7 +43,6 @@ class Program {
         std::fill_n(block.data, block.size, byte{});  // a race, if a peer is still reading
         heap_.free(block.data, block.size);
       }
-      lists_.clear();
     }
   }
 
@@ -70,14 +69,15 @@ class Program {
     return span;
   }
   template <class Length>
-  Parts parts(bool is_input, Length length_of) {
-    std::vector<Span>& list = lists_.emplace_back();
+  SpanList parts(bool is_input, Length length_of) {
+    SpanList list;
     for (int rank = 0; uneven_ && rank < size_; ++rank) list.push_back(blank(length_of(rank)));
-    const size_t whole = count_ * size_;
-    const Parts result =
-        uneven_ ? Parts(list) : Parts(is_input ? source(whole) : blank(whole), size_);
-    for (int rank = 0; is_input && rank < size_; ++rank) fill(result[rank], rank);
-    return result;
+    if (!uneven_) list.push_back(is_input ? source(count_ * size_) : blank(count_ * size_));
+    for (int rank = 0; is_input && rank < size_; ++rank) fill(list.parts(size_)[rank], rank);
+    return list;
+  }
+  void execute(Collective collective, int root, SpanList outputs, SpanList inputs) {
+    group_.execute({collective, kWord, ReduceOp::kSum, false, root, outputs, inputs}, hooks_);
   }
 
   static uint32_t* words(Span span) { return reinterpret_cast<uint32_t*>(span.data); }
@@ -94,57 +94,60 @@ class Program {
 
   void all_reduce() {
     const Span data = fill(source(count_), 0);
-    group_.all_reduce(data, kWord, ReduceOp::kSum, hooks_);
+    group_.execute(Call::all_reduce(data, kWord, ReduceOp::kSum), hooks_);
     expect_sum(data, 0);
   }
   void reduce() {
     const Span data = fill(source(count_), 0);
-    group_.reduce(data, kWord, ReduceOp::kSum, root_, hooks_);
+    execute(Collective::kReduce, root_, data, data);
     rank_ == root_ ? expect_sum(data, 0) : expect(data, rank_, 0);
   }
   void coalesced() {
-    std::vector<Span> tensors;
+    SpanList tensors;
     for (int part = 0; part < 5; ++part) tensors.push_back(fill(blank(length(0, part)), part));
-    group_.all_reduce_coalesced(tensors, kWord, ReduceOp::kSum, hooks_);
+    execute(Collective::kAllReduceCoalesced, kEveryRank, tensors, tensors);
     for (int part = 0; part < 5; ++part) expect_sum(tensors[part], part);
   }
   void reduce_scatter() {
-    const Parts inputs = parts(true, [&](int to) { return length(0, to); });
-    const Span output = !uneven_ && call_ % 2 ? inputs[rank_] : blank(length(0, rank_));
-    group_.reduce_scatter(output, inputs, kWord, ReduceOp::kSum, hooks_);
+    const SpanList inputs = parts(true, [&](int to) { return length(0, to); });
+    const Span output =
+        !uneven_ && call_ % 2 ? inputs.parts(size_)[rank_] : blank(length(0, rank_));
+    group_.execute(Call::reduce_scatter(output, inputs, kWord, ReduceOp::kSum), hooks_);
     expect_sum(output, rank_);
   }
   void broadcast() {
     const Span data = fill(source(count_), 0);
-    group_.broadcast(data, kWord, root_, hooks_);
+    group_.execute(Call::broadcast(data, kWord, root_), hooks_);
     expect(data, root_, 0);
   }
   void all_gather() {
-    const Parts outputs = parts(false, [&](int from) { return length(from, 0); });
-    const Span input = !uneven_ && call_ % 2 ? outputs[rank_] : source(length(rank_, 0));
-    group_.all_gather(outputs, fill(input, 0), kWord, hooks_);
-    for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
+    const SpanList outputs = parts(false, [&](int from) { return length(from, 0); });
+    const Span input =
+        !uneven_ && call_ % 2 ? outputs.parts(size_)[rank_] : source(length(rank_, 0));
+    group_.execute(Call::all_gather(outputs, fill(input, 0), kWord), hooks_);
+    for (int from = 0; from < size_; ++from) expect(outputs.parts(size_)[from], from, 0);
   }
   void gather() {
-    const Parts outputs = rank_ == root_ ? parts(false, [&](int) { return count_; }) : Parts();
-    group_.gather(outputs, fill(source(count_), 0), kWord, root_, hooks_);
-    for (int from = 0; from < size_; ++from) expect(outputs[from], from, 0);
+    const SpanList outputs =
+        rank_ == root_ ? parts(false, [&](int) { return count_; }) : SpanList();
+    execute(Collective::kGather, root_, outputs, fill(source(count_), 0));
+    for (int from = 0; from < size_; ++from) expect(outputs.parts(size_)[from], from, 0);
   }
   void scatter() {
     uneven_ = true;  // a scatter's inputs are always a list
-    const Parts inputs = rank_ == root_ ? parts(true, [&](int) { return count_; }) : Parts();
+    const SpanList inputs = rank_ == root_ ? parts(true, [&](int) { return count_; }) : SpanList();
     const Span output = blank(count_);
-    group_.scatter(output, inputs, kWord, root_, hooks_);
+    execute(Collective::kScatter, root_, output, inputs);
     expect(output, root_, rank_);
   }
   void all_to_all() {
-    const Parts inputs = parts(true, [&](int to) { return length(rank_, to); });
-    const Parts outputs = parts(false, [&](int from) { return length(from, rank_); });
-    group_.all_to_all(outputs, inputs, kWord, hooks_);
-    for (int from = 0; from < size_; ++from) expect(outputs[from], from, rank_);
+    const SpanList inputs = parts(true, [&](int to) { return length(rank_, to); });
+    const SpanList outputs = parts(false, [&](int from) { return length(from, rank_); });
+    execute(Collective::kAllToAll, kEveryRank, outputs, inputs);
+    for (int from = 0; from < size_; ++from) expect(outputs.parts(size_)[from], from, rank_);
   }
 
-  Group& group_;
+  ShmTransport& group_;
   const int rank_, size_;
   WaitHooks& hooks_;
   const Mapping* symmetric_;
@@ -156,7 +159,6 @@ class Program {
   bool uneven_ = false, use_symmetric_ = false, use_heap_ = false;
   std::vector<Span> blocks_;
   std::deque<std::vector<uint32_t>> buffers_;
-  std::deque<std::vector<Span>> lists_;
 };
 
 void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int calls,
@@ -164,7 +166,7 @@ void run_programs(int size, Tuning tuning, bool with_symmetric, size_t most, int
   tuning.simd = available_kernels().back()->name;
   World world(size, tuning, 60, spins);
   const auto symmetric = with_symmetric ? new_memory(size, kSymmetricBytes) : nullptr;
-  world.run([&](Group& group, int rank, WaitHooks& hooks) {
+  world.run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
     if (symmetric) group.add_symmetric(symmetric);
     Program(group, rank, hooks, symmetric.get(), *world.heaps[rank], most).run(calls);
   });
@@ -220,4 +222,4 @@ TEST(a_group_can_have_256_ranks) {
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

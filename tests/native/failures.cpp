@@ -6,7 +6,7 @@
 
 #include "harness.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 using Kind = Failure::Kind;
@@ -14,14 +14,16 @@ constexpr DType kFloat = DType::kFloat32;
 
 TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
   for (const size_t count : {4, 5'000, 600'000}) {
-    World(3, {.lanes = 2}).run([&](Group& group, int rank, WaitHooks& hooks) {
+    World(3, {.lanes = 2}).run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
       std::vector<float> values(count + (rank == 2), 1);
-      const auto call = [&] { group.all_reduce(span_of(values), kFloat, ReduceOp::kSum, hooks); };
+      const auto call = [&] {
+        group.execute(Call::all_reduce(span_of(values), kFloat, ReduceOp::kSum), hooks);
+      };
       const Failure failure = failure_of(call);
       CHECK(failure.kind == Kind::kMismatch);
       CHECK(says(failure, "rank 12: all_reduce(SUM, float32, " + std::to_string(count + 1)));
       CHECK(std::ranges::count(values, 1) == std::ssize(values));
-      CHECK(says(failure_of([&] { group.barrier(hooks); }), failure.what()));
+      CHECK(says(failure_of([&] { group.execute(kBarrierCall, hooks); }), failure.what()));
     });
   }
 }
@@ -29,29 +31,29 @@ TEST(a_mismatch_reaches_every_rank_before_anything_is_written) {
 TEST(a_mismatch_or_a_loss_within_a_domain_reaches_the_others) {
   const Tuning tuning{.domains = {0, 0, 1, 1}};
   for (const int odd : {2, 3}) {
-    World(4, tuning).run([&](Group& group, int rank, WaitHooks& hooks) {
-      if (rank == odd) group.skip();
-      CHECK(says(failure_of([&] { group.barrier(hooks); }),
+    World(4, tuning).run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
+      if (rank == odd) group.count_skipped_call();
+      CHECK(says(failure_of([&] { group.execute(kBarrierCall, hooks); }),
                  std::to_string(10 + odd) + ": barrier(), after comm_off"));
     });
     // The leader leaves after it has published its own flag, but before its summary.
     World world(4, tuning);
     if (odd == 2) world.groups[odd]->post({});
     world.groups[odd].reset();
-    world.run([&](Group& group, int, WaitHooks& hooks) {
-      CHECK(failure_of([&] { group.barrier(hooks); }).ranks == std::vector{10 + odd});
+    world.run([&](ShmTransport& group, int, WaitHooks& hooks) {
+      CHECK(failure_of([&] { group.execute(kBarrierCall, hooks); }).ranks == std::vector{10 + odd});
     });
   }
 }
 
 TEST(an_all_to_all_names_the_pair_that_disagrees) {
-  World(3).run([](Group& group, int rank, WaitHooks& hooks) {
+  World(3).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
     float in[3], out[4];
     const Span inputs[] = {span_of(in, 1), span_of(in + 1, 1), span_of(in + 2, 1)};
     const Span outputs[] = {span_of(out, 1), span_of(out + 1, 1),
                             span_of(out + 2, 1 + (rank == 1))};
-    const Failure failure =
-        failure_of([&] { group.all_to_all({outputs}, {inputs}, kFloat, hooks); });
+    const Call call{Collective::kAllToAll, kFloat, {}, false, kEveryRank, {outputs}, {inputs}};
+    const Failure failure = failure_of([&] { group.execute(call, hooks); });
     CHECK(says(failure, "rank 12: all_to_all sends 1 elements to rank 11"));
     CHECK(says(failure, "rank 11: all_to_all expects 2 elements from rank 12"));
   });
@@ -61,9 +63,9 @@ TEST(a_rank_that_left_or_is_late_is_named) {
   for (const bool leaves : {true, false}) {
     World world(3, {}, leaves ? 60 : 0.05);
     if (leaves) world.groups[1].reset();
-    world.run([&](Group& group, int rank, WaitHooks& hooks) {
+    world.run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
       if (rank == 1) return;
-      const Failure failure = failure_of([&] { group.barrier(hooks); });
+      const Failure failure = failure_of([&] { group.execute(kBarrierCall, hooks); });
       CHECK(failure.kind == (leaves ? Kind::kPeer : Kind::kTimeout));
       CHECK(std::ranges::count(failure.ranks, 11) == 1);
     });
@@ -74,32 +76,34 @@ TEST(an_interrupt_ends_the_call_here_and_on_the_peers) {
   struct ImpatientHooks final : WaitHooks {
     bool interrupted() override { return true; }
   };
-  World(3).run([](Group& group, int rank, WaitHooks& hooks) {
+  World(3).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
     ImpatientHooks impatient;
     if (rank == 0) {
       try {
-        group.barrier(impatient);
+        group.execute(kBarrierCall, impatient);
         CHECK(false);
       } catch (const Interrupted&) {
       }
     } else if (rank == 1) {
-      CHECK(says(failure_of([&] { group.barrier(hooks); }), "rank 10 was interrupted"));
+      CHECK(
+          says(failure_of([&] { group.execute(kBarrierCall, hooks); }), "rank 10 was interrupted"));
     }
   });
 }
 
 TEST(closing_wakes_the_threads_that_wait) {
   World world(2);
-  Group& group = *world.groups[0];
+  ShmTransport& group = *world.groups[0];
   float value;
   NoHooks hooks;
-  const auto receive = group.p2p().start({false, span_of(&value, 1), kFloat, 1, 0}, hooks);
+  const auto receive = group.messenger().start({false, span_of(&value, 1), kFloat, 1, 0}, hooks);
   std::jthread in_collective(
-      [&] { CHECK(says(failure_of([&] { group.barrier(hooks); }), "destroyed")); });
-  std::jthread in_receive(
-      [&] { CHECK(says(failure_of([&] { group.p2p().wait(*receive, hooks); }), "destroyed")); });
+      [&] { CHECK(says(failure_of([&] { group.execute(kBarrierCall, hooks); }), "destroyed")); });
+  std::jthread in_receive([&] {
+    CHECK(says(failure_of([&] { group.messenger().wait(*receive, hooks); }), "destroyed"));
+  });
   std::this_thread::sleep_for(kTick);
-  group.p2p().close();
+  group.messenger().close();
 }
 
 TEST(a_file_that_could_fault_is_refused) {
@@ -135,7 +139,7 @@ TEST(corrupt_messages_fail_the_group) {
     World world(2);
     std::vector<float> values(4);
     NoHooks hooks;
-    P2PEngine& p2p = world.groups[0]->p2p();
+    ShmMessenger& p2p = world.groups[0]->messenger();
     const auto receive = p2p.start({false, span_of(values), kFloat, 1, 0}, hooks);
     const Segment segment(world.memory, 2, {});
     RingWriter ring(segment.ring(1, 0));
@@ -160,7 +164,7 @@ TEST(a_corrupt_header_or_failure_record_is_still_reported) {
     slot.flag = 2;
     if (in_record) segment.control(0).first_failure = 2;
     NoHooks hooks;
-    const Failure failure = failure_of([&] { world.groups[0]->barrier(hooks); });
+    const Failure failure = failure_of([&] { world.groups[0]->execute(kBarrierCall, hooks); });
     CHECK(in_record ? failure.ranks.size() == kMaxRanks : says(failure, "an unreadable call"));
   }
 }
@@ -176,7 +180,9 @@ TEST(a_loan_out_of_bounds_is_not_followed) {
     bad.loans[0] = offset;
     slot.flag = 2;
     NoHooks hooks;
-    const auto call = [&] { world.groups[0]->broadcast(span_of(values), kFloat, 1, hooks); };
+    const auto call = [&] {
+      world.groups[0]->execute(Call::broadcast(span_of(values), kFloat, 1), hooks);
+    };
     CHECK(says(failure_of(call), "rank 11 named memory outside its heap"));
   }
 }
@@ -193,10 +199,11 @@ TEST(a_symmetric_offset_out_of_bounds_is_not_followed) {
   std::memcpy(slot.payload, address, sizeof(address));
   slot.flag = 2;
   const Failure failure = failure_of([&] {
-    world.groups[0]->all_reduce({symmetric->region(0), bytes}, kFloat, ReduceOp::kSum, hooks);
+    world.groups[0]->execute(
+        Call::all_reduce({symmetric->region(0), bytes}, kFloat, ReduceOp::kSum), hooks);
   });
   CHECK(failure.kind == Kind::kTimeout);  // it fell back on staging, which rank 1 never joins
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

@@ -3,9 +3,10 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstring>
 #include <numeric>
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 constexpr size_t kHeapBytes = 16 << 20;
@@ -37,23 +38,20 @@ std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes) {
 World::World(int size, Tuning tuning, double timeout, bool spins)
     : memory(new_memory(size, Layout(size, tuning).region_bytes())) {
   tuning.claims = true;  // on any CPU, so that the sanitizers see those writes
-  Config config{0,
-                std::vector<int>(size),
-                "test",
-                std::chrono::duration<double>(timeout),
-                size > 2 && !spins,
+  Config config{{0, std::vector<int>(size), "test", std::chrono::duration<double>(timeout),
+                 size > 2 && !spins},
                 tuning};
   std::iota(config.global_ranks.begin(), config.global_ranks.end(), 10);
   const int fd = create_memory_file(size * kHeapBytes);
   const auto heap_memory = std::make_shared<Mapping>(fd, size, kHeapBytes);
   for (; config.rank < size; ++config.rank) {
-    heaps.push_back(std::make_shared<Heap>(heap_memory, fd, config.rank));
-    groups.push_back(std::make_unique<Group>(memory, config, heaps.back()));
+    heaps.push_back(std::make_shared<Heap>(heap_memory, config.rank));
+    groups.push_back(std::make_unique<ShmTransport>(memory, config, heaps.back()));
   }
   close(fd);
 }
 
-void World::run(const std::function<void(Group&, int, WaitHooks&)>& body) {
+void World::run(const std::function<void(ShmTransport&, int, WaitHooks&)>& body) {
   std::vector<std::jthread> threads;
   for (size_t rank = 0; rank < groups.size(); ++rank) {
     if (!groups[rank]) continue;
@@ -73,13 +71,17 @@ Failure failure_of(const std::function<void()>& action) {
   fail(__FILE__, __LINE__, "the call did not throw");
 }
 
-}  // namespace shm::test
+}  // namespace commbackend::shm::test
 
-int main() {
-  for (const auto& [name, body] : shm::test::tests()) {
+// With an argument, it runs only the tests whose names contain that.
+int main(int count, char** arguments) {
+  std::erase_if(commbackend::shm::test::tests(), [&](const auto& test) {
+    return count > 1 && !std::strstr(test.first, arguments[1]);
+  });
+  for (const auto& [name, body] : commbackend::shm::test::tests()) {
     std::printf("%s\n", name);
     std::fflush(stdout);
     body();
   }
-  std::printf("%zu passed, 0 failed\n", shm::test::tests().size());
+  std::printf("%zu passed, 0 failed\n", commbackend::shm::test::tests().size());
 }

@@ -4,21 +4,23 @@
 #include <random>
 #include <string>
 
-#include "collectives/group.h"
+#include "shm/transport.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 
 inline constexpr DType kWord = DType::kUInt32;
+inline const Call kBarrierCall;
 
 [[noreturn]] void fail(const char* file, int line, const std::string& what);
 
-#define CHECK(condition) ((condition) ? void() : ::shm::test::fail(__FILE__, __LINE__, #condition))
+#define CHECK(condition) \
+  ((condition) ? void() : ::commbackend::shm::test::fail(__FILE__, __LINE__, #condition))
 
 bool add_test(const char* name, void (*body)());
 
-#define TEST(name)                                                     \
-  static void name();                                                  \
-  static const bool name##_added = ::shm::test::add_test(#name, name); \
+#define TEST(name)                                                                  \
+  static void name();                                                               \
+  static const bool name##_added = ::commbackend::shm::test::add_test(#name, name); \
   static void name()
 
 std::shared_ptr<Mapping> new_memory(int regions, size_t region_bytes);
@@ -29,11 +31,11 @@ struct World {
   explicit World(int size, Tuning tuning = {}, double timeout = 60, bool spins = false);
 
   // Runs `body` for each rank on a thread of its own.
-  void run(const std::function<void(Group& group, int rank, WaitHooks& hooks)>& body);
+  void run(const std::function<void(ShmTransport& group, int rank, WaitHooks& hooks)>& body);
 
   std::shared_ptr<Mapping> memory;
   std::vector<std::shared_ptr<Heap>> heaps;
-  std::vector<std::unique_ptr<Group>> groups;
+  std::vector<std::unique_ptr<ShmTransport>> groups;
 };
 
 template <class T>
@@ -53,4 +55,4 @@ inline bool says(const Failure& failure, std::string_view words) {
   return std::string_view(failure.what()).find(words) != std::string_view::npos;
 }
 
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

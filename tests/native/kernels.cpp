@@ -6,7 +6,7 @@
 #include "harness.h"
 #include "kernels/simd.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 using enum ReduceOp;
@@ -167,4 +167,4 @@ TEST(a_copy_can_refill_the_buffer_that_the_one_before_it_claims) {
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

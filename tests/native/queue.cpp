@@ -1,8 +1,9 @@
-#include "collectives/queue.h"
+#include "calls/queue.h"
 
+#include "calls/block.h"
 #include "harness.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 using enum Collective;
@@ -41,7 +42,7 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
   constexpr Collective kKinds[] = {kAllReduce, kBroadcast, kAllGather, kReduceScatter, kAllToAll};
   for (const int size : {1, 2, 3, 4}) {
     const Tuning tuning{.domains = size == 4 ? std::vector{0, 0, 1, 1} : std::vector<int>()};
-    World(size, tuning).run([&](Group& group, int rank, WaitHooks& hooks) {
+    World(size, tuning).run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
       CallQueue queue(group);
       std::mt19937 common(size), own(rank);
       std::deque<Case> cases;
@@ -56,7 +57,8 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
         }
         const int way = own() % 7;
         if (way == 0) {
-          queue.run(hooks, [&](Group& group) { group.execute_block(job->calls(), hooks); });
+          queue.run(hooks,
+                    [&](Transport& transport) { execute_block(transport, job->calls(), hooks); });
         } else {
           queue.submit(job, Cores(own() % 3));
         }
@@ -79,11 +81,11 @@ TEST(queued_calls_keep_their_order_however_each_rank_ends_them) {
 }
 
 TEST(a_block_is_cut_where_a_call_needs_an_earlier_result_on_any_rank) {
-  World(2).run([](Group& group, int rank, WaitHooks& hooks) {
+  World(2).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
     Case first(kAllReduce, 1, rank, 2, 0), second(kAllReduce, 1, rank, 2, 0);
     const Call calls[] = {first.call, rank ? first.call : second.call};
     const uint32_t fresh = Case(kAllReduce, 1, 0, 2, 0).input[0];
-    group.execute_block(calls, hooks);
+    execute_block(group, calls, hooks);
     CHECK((rank ? first : second).output[0] == first.expected[0] + fresh);
   });
 }
@@ -95,11 +97,11 @@ TEST(closing_ends_the_queued_calls) {
   for (const auto& job : jobs) queue.submit(job);
   NoHooks hooks;
   CHECK(!queue.wait(*jobs[1], hooks, deadline_in(0.01)));
-  world.groups[0]->membership().close();
+  world.groups[0]->health().close();
   queue.close();
   CHECK(jobs[0]->ended() && jobs[1]->ended());
   CHECK(says(failure_of([&] { queue.wait(*jobs[1], hooks); }), "destroyed"));
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

@@ -6,7 +6,7 @@
 
 #include "harness.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 struct Tree {
@@ -56,4 +56,4 @@ TEST(a_version_1_container_sees_its_cgroup_at_the_mount) {
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Builds and runs the core's tests. Usage: run.sh thread|address|aarch64 BUILD_FOLDER
+# Builds and runs the core's tests. Usage: run.sh thread|address|aarch64 BUILD_FOLDER [PYTHON]
+# With a Python that has the development requirements, they include the transport over UCX.
 set -euo pipefail
 variant=$1 build=$2/$1
 options=() runner=()
@@ -22,6 +23,6 @@ case $variant in
   *) echo "unknown variant '$variant': use thread, address or aarch64" >&2 && exit 2 ;;
 esac
 cmake -S "$(dirname "$0")" -B "$build" -G Ninja -DCMAKE_CXX_FLAGS="-O1 -g1 $flags" "${options[@]}" \
-  --log-level=WARNING
+  -DPython_EXECUTABLE="${3:-}" --log-level=WARNING
 cmake --build "$build" --parallel "$(nproc)"
 TSAN_OPTIONS=halt_on_error=1 "${runner[@]}" "$build/shm_tests"

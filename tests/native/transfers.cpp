@@ -2,7 +2,7 @@
 
 #include "harness.h"
 
-namespace shm::test {
+namespace commbackend::shm::test {
 namespace {
 
 std::vector<uint32_t> message(int from, int to, int index) {
@@ -15,24 +15,26 @@ std::vector<uint32_t> message(int from, int to, int index) {
 
 TEST(many_pending_messages_match_by_tag_and_keep_their_order) {
   constexpr int kSize = 3, kMessages = 2 * kRingSlots, kTags = 4;
-  World(kSize).run([&](Group& group, int rank, WaitHooks& hooks) {
+  World(kSize).run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
     std::map<std::pair<int, int>, std::vector<uint32_t>> sent, received;
     std::vector<std::shared_ptr<Transfer>> transfers;
     for (const int peer : {(rank + 1) % kSize, (rank + 2) % kSize}) {
       for (int index = 0; index < kMessages; ++index) {
         const Span data = span_of(sent[{peer, index}] = message(rank, peer, index));
-        transfers.push_back(group.p2p().start({true, data, kWord, peer, index % kTags}, hooks));
+        transfers.push_back(
+            group.messenger().start({true, data, kWord, peer, index % kTags}, hooks));
       }
-      group.barrier(hooks);  // pending sends hold up no collective
+      group.execute(kBarrierCall, hooks);  // pending sends hold up no collective
       for (int tag = kTags - 1; tag >= 0; --tag) {
         for (int index = tag; index < kMessages; index += kTags) {
           auto& values = received[{peer, index}];
           values.resize(message(peer, rank, index).size());
-          transfers.push_back(group.p2p().start({false, span_of(values), kWord, peer, tag}, hooks));
+          transfers.push_back(
+              group.messenger().start({false, span_of(values), kWord, peer, tag}, hooks));
         }
       }
     }
-    for (const auto& transfer : transfers) group.p2p().wait(*transfer, hooks);
+    for (const auto& transfer : transfers) group.messenger().wait(*transfer, hooks);
     for (const auto& [key, values] : received)
       CHECK(values == message(key.first, rank, key.second));
   });
@@ -40,7 +42,7 @@ TEST(many_pending_messages_match_by_tag_and_keep_their_order) {
 
 TEST(streams_of_any_lengths_trade_their_fragments_and_give_them_all_back) {
   for (const int size : {1, 2}) {
-    World(size).run([&](Group& group, int rank, WaitHooks& hooks) {
+    World(size).run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
       const int peer = size - 1 - rank;
       for (int round = 0; round < 40; ++round) {
         const auto stream = [&](int from) {
@@ -50,9 +52,10 @@ TEST(streams_of_any_lengths_trade_their_fragments_and_give_them_all_back) {
           return values;
         };
         std::vector<uint32_t> sent = stream(rank), got(stream(peer).size());
-        const auto receive = group.p2p().start({false, span_of(got), kWord, peer, 0}, hooks);
-        group.p2p().wait(*group.p2p().start({true, span_of(sent), kWord, peer, 0}, hooks), hooks);
-        group.p2p().wait(*receive, hooks);
+        const auto receive = group.messenger().start({false, span_of(got), kWord, peer, 0}, hooks);
+        group.messenger().wait(
+            *group.messenger().start({true, span_of(sent), kWord, peer, 0}, hooks), hooks);
+        group.messenger().wait(*receive, hooks);
         CHECK(got == stream(peer));
       }
     });
@@ -65,7 +68,7 @@ TEST(aligned_streams_go_as_strings_in_one_direction_or_both) {
     uint32_t words[kWords];
   };
   World world(2, {.string_copies = true});
-  world.run([&](Group& group, int rank, WaitHooks& hooks) {
+  world.run([&](ShmTransport& group, int rank, WaitHooks& hooks) {
     const auto sent = std::make_unique<Tensor>(), got = std::make_unique<Tensor>();
     // Round 0, the last, is an aligned stream from rank 0.
     for (int round = 24; round >= 0; --round) {
@@ -77,9 +80,9 @@ TEST(aligned_streams_go_as_strings_in_one_direction_or_both) {
       for (const bool sends : {false, true}) {
         if (!both && sends != (rank == round % 2)) continue;
         const Span data = span_of(sends ? sent->words + from : got->words + to, count - 8);
-        transfers.push_back(group.p2p().start({sends, data, kWord, 1 - rank, 0}, hooks));
+        transfers.push_back(group.messenger().start({sends, data, kWord, 1 - rank, 0}, hooks));
       }
-      for (const auto& transfer : transfers) group.p2p().wait(*transfer, hooks);
+      for (const auto& transfer : transfers) group.messenger().wait(*transfer, hooks);
       if (transfers[0]->is_send) continue;
       std::vector<uint32_t> expected(kWords);
       std::iota(&expected[to], &expected[to + count - 8], mix(round, 1 - rank));
@@ -97,7 +100,8 @@ TEST(a_pair_trades_eager_blocks_and_keeps_room_for_four_of_the_largest) {
   NoHooks hooks;
   // One thread plays both ranks, so every send must end without its receive.
   const auto pass = [&](int from, size_t bytes, int count, uint32_t seed) {
-    P2PEngine &sender = world.groups[from]->p2p(), &receiver = world.groups[1 - from]->p2p();
+    ShmMessenger &sender = world.groups[from]->messenger(),
+                 &receiver = world.groups[1 - from]->messenger();
     std::vector<uint32_t> sent(bytes / 4), got(bytes / 4);
     for (int index = 0; index < count; ++index) {
       std::iota(sent.begin(), sent.end(), seed + index);
@@ -124,12 +128,12 @@ TEST(a_pair_trades_eager_blocks_and_keeps_room_for_four_of_the_largest) {
 }
 
 TEST(a_receive_from_any_source_learns_its_sender) {
-  World(4).run([](Group& group, int rank, WaitHooks& hooks) {
+  World(4).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
     uint32_t value = rank, senders = 0;
     for (int count = rank ? 1 : 3; count > 0; --count) {
-      const auto transfer = group.p2p().start(
+      const auto transfer = group.messenger().start(
           {rank != 0, span_of(&value, 1), kWord, rank ? 0 : kAnySource, 7}, hooks);
-      group.p2p().wait(*transfer, hooks);
+      group.messenger().wait(*transfer, hooks);
       if (rank == 0) CHECK(transfer->peer == static_cast<int>(value));
       senders |= 1 << value;
     }
@@ -138,14 +142,14 @@ TEST(a_receive_from_any_source_learns_its_sender) {
 }
 
 TEST(a_transfer_ends_without_a_waiter) {
-  World(2).run([](Group& group, int rank, WaitHooks& hooks) {
+  World(2).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
     for (int index = 0; index < 10; ++index) {
       const auto expected = message(0, 1, index);
       auto values = rank == 0 ? expected : std::vector<uint32_t>(expected.size());
       // For the first few, the receiver's thread has stopped ticking.
       if (rank == 0 && index < 3) std::this_thread::sleep_for(2 * kIdleTicks * kProgressTick);
       const auto transfer =
-          group.p2p().start({rank == 0, span_of(values), kWord, 1 - rank, 0}, hooks);
+          group.messenger().start({rank == 0, span_of(values), kWord, 1 - rank, 0}, hooks);
       while (!transfer->ended()) std::this_thread::yield();
       CHECK(values == expected);
     }
@@ -156,7 +160,7 @@ TEST(unmatched_eager_messages_are_bounded_and_outlive_their_sender) {
   for (const size_t count : {size_t{1}, kEagerBytes / 4}) {
     World world(2);
     NoHooks hooks;
-    P2PEngine &sender = world.groups[0]->p2p(), &receiver = world.groups[1]->p2p();
+    ShmMessenger &sender = world.groups[0]->messenger(), &receiver = world.groups[1]->messenger();
     const size_t eager = count == 1 ? RingWriter::kInlineCredits + 3 * kBlocks / 4 : 6;
     std::vector<uint32_t> values(count);
     const Message send{true, span_of(values), kWord, 1, 0};
@@ -184,16 +188,16 @@ TEST(a_message_in_the_heap_is_copied_from_there_while_its_sender_stays) {
     std::iota(expected.begin(), expected.end(), 1);
     const Span lent{world.heaps[0]->allocate(4 * expected.size()), 4 * expected.size()};
     std::memcpy(lent.data, expected.data(), lent.size);
-    const auto send = world.groups[0]->p2p().start({true, lent, kWord, 1, 0}, hooks);
+    const auto send = world.groups[0]->messenger().start({true, lent, kWord, 1, 0}, hooks);
     CHECK(Segment(world.memory, 2, {}).ring(0, 1).slots[0].message.kind == ControlMessage::kLoan);
     if (!stays) world.groups[0].reset();
-    P2PEngine& p2p = world.groups[1]->p2p();
+    ShmMessenger& p2p = world.groups[1]->messenger();
     const auto receive = [&] {
       p2p.wait(*p2p.start({false, span_of(got), kWord, 0, 0}, hooks), hooks);
     };
     if (stays) {
       receive();
-      CHECK(got == expected && world.groups[0]->p2p().wait(*send, hooks));
+      CHECK(got == expected && world.groups[0]->messenger().wait(*send, hooks));
     } else {
       CHECK(says(failure_of(receive), "rank 10 had left"));
     }
@@ -201,8 +205,8 @@ TEST(a_message_in_the_heap_is_copied_from_there_while_its_sender_stays) {
 }
 
 TEST(a_dozing_thread_takes_over_whether_the_peer_waits_polls_or_does_neither) {
-  World(2).run([](Group& group, int rank, WaitHooks& hooks) {
-    P2PEngine& engine = group.p2p();
+  World(2).run([](ShmTransport& group, int rank, WaitHooks& hooks) {
+    ShmMessenger& engine = group.messenger();
     engine.set_cores(Cores::kTaken);
     std::vector<uint32_t> out(kEagerBytes), in(kEagerBytes);
     for (uint32_t round = 0; round < 9; ++round) {
@@ -222,7 +226,7 @@ TEST(a_dozing_thread_takes_over_whether_the_peer_waits_polls_or_does_neither) {
 }
 
 TEST(threads_share_an_engine) {
-  World(2).run([](Group& group, int rank, WaitHooks&) {
+  World(2).run([](ShmTransport& group, int rank, WaitHooks&) {
     const auto ping_pong = [&](int tag) {
       NoHooks hooks;
       for (int index = 0; index < 100; ++index) {
@@ -230,7 +234,7 @@ TEST(threads_share_an_engine) {
         const auto expected = message(tag, 0, index);
         auto values = sends ? expected : std::vector<uint32_t>(expected.size());
         const Message one{sends, span_of(values), kWord, 1 - rank, tag};
-        group.p2p().wait(*group.p2p().start(one, hooks, /*attended=*/true), hooks);
+        group.messenger().wait(*group.messenger().start(one, hooks, /*attended=*/true), hooks);
         CHECK(values == expected);
       }
     };
@@ -240,4 +244,4 @@ TEST(threads_share_an_engine) {
 }
 
 }  // namespace
-}  // namespace shm::test
+}  // namespace commbackend::shm::test

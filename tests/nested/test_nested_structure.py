@@ -161,7 +161,7 @@ def test_arguments_and_results_are_accelerates():
             [
                 (p.name, p.kind, None if callable(p.default) else p.default)
                 for p in inspect.signature(getattr(module, name)).parameters.values()
-                if p.name != "group"
+                if p.name not in ("group", "weights_only")
             ]
             for module in (nested, theirs)
         ]

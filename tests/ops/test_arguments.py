@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import commbackend as cb
+from commbackend._base.torch_internals import _RELEASE, NEWEST_TESTED
 from commbackend._group.backend import OPERATIONS
 
 
@@ -89,7 +90,9 @@ def test_a_module_function_is_its_method_with_a_group(name):
     assert function == parameters(getattr(cb.Backend, name))[1:]
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.13"), reason="2.13 is the reference")
+@pytest.mark.skipif(_RELEASE < NEWEST_TESTED, reason="an older torch has fewer arguments")
 @pytest.mark.parametrize("name", [name for name in OPERATIONS if hasattr(dist, name)])
 def test_a_module_function_has_torchs_arguments(name):
-    assert parameters(getattr(cb, name)) == parameters(getattr(dist, name))
+    # `config` tunes one call of torch's own NCCL backend.
+    torchs = [entry for entry in parameters(getattr(dist, name)) if entry[0] != "config"]
+    assert parameters(getattr(cb, name)) == torchs

@@ -48,7 +48,7 @@ def recorded_program(world, path):
         time.sleep(0.01)
     time.sleep(0.2) if r else world.store.set("first", "")
     cb.all_reduce(x)
-    world.all_reduce(x[::2] if r else x[:128])  # a shortcut declines it on one rank only
+    world.all_reduce(x[::2] if r else x[:128])  # strided on one rank only
     cb.all_reduce(x, async_op=True).wait()
     cb.all_gather_single(torch.empty(512), x)
     with cb.coalescing_manager():
@@ -97,7 +97,7 @@ def test_statistics_and_timeline(ranks, backend, tmp_path):
         assert one["tid"] != other["tid"] or one["ts"] + one["dur"] <= other["ts"] + 1e-3
 
 
-def test_shortcuts_record_what_the_usual_path_does(alone, tmp_path):
+def test_blocking_and_async_calls_are_recorded_alike(alone, tmp_path):
     x, y = torch.ones(6), torch.ones(6)
     recorder.start()
     for async_op in (False, True):
@@ -117,7 +117,7 @@ def test_shortcuts_record_what_the_usual_path_does(alone, tmp_path):
     assert calls[:6] == calls[6:]
 
 
-def test_memory_is_bounded_and_stopping_restores_the_shortcuts(alone, tmp_path):
+def test_memory_is_bounded_and_stopping_restores_the_gate(alone, tmp_path):
     plain = vars(state_of(alone).gate)
     recorder.start(capacity=10)
     for size in range(1, 101):
@@ -326,7 +326,7 @@ def end_a_job(ending):
     [
         ("late", [0], [(0, "all_reduce"), (1, "all_reduce"), (1, "barrier")], []),
         ("raises", [1], [(0, "all_reduce"), (1, "all_reduce")], []),
-        ("killed", [1], [(1, "all_reduce"), (1, "barrier")], [0]),
+        ("killed", [1], [(0, "all_reduce"), (1, "all_reduce"), (1, "barrier")], []),
     ],
 )
 def test_the_variable_writes_a_trace(processes, tmp_path, ending, wait_for, expected, missing):

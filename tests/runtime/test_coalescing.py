@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from waiting import once_blocked
 
 import commbackend as cb
 from commbackend import ReduceOp
@@ -107,7 +108,7 @@ def test_calls_that_cannot_be_queued_keep_the_order(ranks, backend):
 def test_a_later_send_does_not_overtake_an_async_block(ranks, backend):
     def rank(world):
         if world.rank == 1:
-            time.sleep(0.1)
+            world.store.wait(["the block has ended"])
             world.barrier()
             received = torch.zeros(2, 1)
             for row in received:
@@ -116,6 +117,7 @@ def test_a_later_send_does_not_overtake_an_async_block(ranks, backend):
         with world.coalescing_manager(async_ops=True) as block:
             world.barrier()
             world.isend(torch.tensor([1.0]), 1)
+        once_blocked(world, world.store.set, "the block has ended", "")
         world.send(torch.tensor([2.0]), 1)
         return block.wait()
 

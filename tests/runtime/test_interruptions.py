@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,10 +18,10 @@ import commbackend as cb
 from commbackend._base.store import poll
 from commbackend._group.exchange import Exchange
 from commbackend._group.state import state_of
-from commbackend._runtime.schedulers import ThreadScheduler
+from commbackend._runtime.engines.thread import ThreadEngine
 
 
-@pytest.mark.parametrize("spec", ["shm", "gloo", "hybrid"])
+@pytest.mark.parametrize("spec", ["shm", "ucx", "gloo", "hybrid"])
 def test_a_signal_handlers_collective_fails_alone(ranks, spec):
     def rank(world):
         errors, x = [], torch.ones(1)
@@ -159,25 +160,34 @@ def can_raise(code, offset):
     return "(" in text and not text.endswith(".release()")
 
 
+def thread_engine(enter_worker):
+    """For jobs that do not communicate."""
+    transport, health = (
+        SimpleNamespace(do_enter_worker=enter_worker),
+        SimpleNamespace(abort_local=id),
+    )
+    return ThreadEngine(transport, health, {}, tuple)
+
+
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
 def test_an_exception_while_a_waiter_works_off_the_queue(error):
     """The worker is held back, since in a real group it often takes the job first."""
     for count in itertools.count(1):
         go, runs = threading.Event(), []
-        scheduler = ThreadScheduler(go.wait, lambda: None, lambda _: None)
-        work = scheduler.submit(functools.partial(runs.append, "first"), "first", [], [])
+        engine = thread_engine(go.wait)
+        work = engine.submit(functools.partial(runs.append, "first"), "first", [], [])
         with Raiser(count, error) as raiser:
             work.wait()
         go.set()
-        later = scheduler.submit(functools.partial(runs.append, "later"), "later", [], [])
+        later = engine.submit(functools.partial(runs.append, "later"), "later", [], [])
         assert later.wait_for(5), raiser.place
         assert work.is_completed(), raiser.place
         assert runs in (["first", "later"], ["later"]), raiser.place
         if runs == ["later"]:
             with pytest.raises(error):
                 work.wait()
-        scheduler.close()
-        assert scheduler.load == 0, raiser.place
+        engine.close()
+        assert engine.load == 0, raiser.place
         if raiser.place is None:
             break
 
@@ -186,12 +196,12 @@ def test_an_exception_while_a_waiter_works_off_the_queue(error):
 def test_an_exception_while_a_job_is_queued(error):
     """Nobody waits, so the worker alone must empty the queue."""
     for count in itertools.count(1):
-        scheduler = ThreadScheduler(tuple, tuple, lambda _: None)
+        engine = thread_engine(tuple)
         with Raiser(count, error) as raiser:
-            scheduler.submit(tuple, "first", [], [])
-        assert poll(lambda scheduler=scheduler: not scheduler.load, 5), raiser.place
-        assert scheduler.submit(tuple, "later", [], []).wait_for(5), raiser.place
-        scheduler.close()
+            engine.submit(tuple, "first", [], [])
+        assert poll(lambda engine=engine: not engine.load, 5), raiser.place
+        assert engine.submit(tuple, "later", [], []).wait_for(5), raiser.place
+        engine.close()
         if raiser.place is None:
             break
 

@@ -9,7 +9,7 @@ import torch
 
 import commbackend as cb
 
-SPECS = ["shm", "gloo", "hybrid"]
+SPECS = ["shm", "ucx", "gloo", "hybrid"]
 COUNT = 1 << 19  # too many to send eagerly, and so many that freeing them unmaps them
 
 

@@ -39,7 +39,7 @@ def assert_pair(outcomes):
     assert [o.exit_code for o in outcomes] == [0, 0]
 
 
-@pytest.mark.parametrize("way", ["env", "tcp", "query", "file", "store"])
+@pytest.mark.parametrize("way", ["env", "tcp", "query", "file", "path", "store"])
 def test_ways_to_meet(processes, tmp_path, way):
     port, path = free_port(), str(tmp_path / "store")
 
@@ -50,6 +50,8 @@ def test_ways_to_meet(processes, tmp_path, way):
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         elif way == "query":
             place = {"init_method": f"tcp://127.0.0.1:{port}?rank={r}&world_size=2"}
+        elif way == "path":
+            place["init_method"] = tmp_path / "a store?#1"
         elif way == "store":
             place["store"] = dist.FileStore(path, 2)
         else:
@@ -142,6 +144,10 @@ def test_one_process_and_its_lifetime(processes, backend):
         ({"rank": 0, "world_size": 2}, "MASTER_ADDR"),
         ({"init_method": "http://127.0.0.1"}, "env://"),
         ({"init_method": "tcp://127.0.0.1"}, "port number"),
+        ({"init_method": "tcp://[::1"}, "not a URL"),
+        ({"init_method": "file:///proc/x"}, "cannot write the store's file '/proc/x'"),
+        ({"init_method": "file:///tmp"}, "is a folder"),
+        ({"init_method": "file:///dev/null"}, "is a special file"),
         ({"init_method": "file:///no/such/folder/store"}, "does not exist"),
     ],
 )
@@ -150,6 +156,36 @@ def test_an_incomplete_place_is_refused(monkeypatch, arguments, cause):
         monkeypatch.delenv(name, raising=False)
     with pytest.raises(cb.ConfigError, match=cause):
         cb.init("gloo", **arguments)
+
+
+@pytest.mark.parametrize("path", ["~nobody-such/t.json", f"{__file__}/t.json", "/tmp"])
+def test_a_bad_trace_path_is_refused(processes, path):
+    (outcome,) = processes(cb.init, 1, env={"COMMBACKEND_TRACE": path})
+    assert isinstance(outcome.error, cb.ConfigError)
+    assert path in str(outcome.error)
+
+
+def test_under_torchrun_rank_0_hosts_a_store_on_another_port(processes):
+    port = free_port()
+
+    def rank():
+        cb.init(init_method=f"tcp://127.0.0.1:{port}", timeout=20)
+        return facts()
+
+    assert_pair(processes(rank, 2))
+
+
+@pytest.mark.parametrize("start", ["ours", "commbackend", "gloo"])
+def test_ranks_that_one_srun_task_spawns_have_their_own_local_ranks(processes, tmp_path, start):
+    def rank():
+        r = forget_launcher()
+        os.environ.update(SLURM_PROCID="0", SLURM_STEP_NUM_TASKS="1", SLURM_LOCALID="0")
+        place = {"rank": r, "world_size": 2, "init_method": f"file://{tmp_path}/store"}
+        cb.init(**place) if start == "ours" else dist.init_process_group(start, **place)
+        dist.barrier()
+        return cb.is_local_main_process(), r if start == "gloo" else cb.get_local_rank()
+
+    assert [o.value or o.traceback for o in processes(rank, 2)] == [(True, 0), (False, 1)]
 
 
 def test_a_rank_that_never_comes_is_named(processes):
@@ -179,8 +215,9 @@ def test_init_is_retried_on_one_rank(processes, tmp_path, impatient):
 
 
 @pytest.mark.slow
-def test_new_processes_meet_on_a_store_that_dead_ones_have_used(processes):
+def test_new_processes_meet_on_a_store_that_dead_ones_have_used(processes, monkeypatch):
     """Each job is killed at another point, and the ranks of the last come in either order."""
+    monkeypatch.setenv("TORCH_TCPSTORE_TLS_PSK", "")  # no secret, here or in the ranks
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     port = server.port
 

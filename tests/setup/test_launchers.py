@@ -7,11 +7,14 @@ import socket
 import subprocess
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
-from commbackend._setup import launchers
+import commbackend as cb
+from commbackend._setup import launchers, rendezvous
 
 SRUN = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_LOCALID=1"
 
@@ -35,6 +38,25 @@ def test_the_innermost_launcher_counts(monkeypatch, variables, rank, local_rank)
         patch.setattr(os, "environ", environment)
         launcher = launchers.find_launcher()
     assert (environment[launcher.rank], environment.get(launcher.local_rank)) == (rank, local_rank)
+
+
+@pytest.mark.parametrize(
+    ("variables", "rank", "size", "local_rank"),
+    [
+        (SRUN, 5, 8, 1),
+        (SRUN, 1, 2, 1),
+        (SRUN, 22, 32, 6),
+        ("SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_LOCALID=0", 7, 8, 3),
+        ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=1 OMPI_COMM_WORLD_LOCAL_RANK=0", 2, 3, 2),
+        ("RANK=1 WORLD_SIZE=2 LOCAL_RANK=1", 3, 4, 1),
+    ],
+    ids=["task", "part", "two tasks a host", "a task a host", "mpirun", "set by hand"],
+)
+def test_local_ranks_where_a_task_starts_ranks(monkeypatch, variables, rank, size, local_rank):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
+        found = rendezvous.find_local_rank(rank, size)
+    assert found == local_rank
 
 
 @pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
@@ -160,3 +182,21 @@ def test_srun_with_each_kind_of_mpi(tmp_path):
         text=True,
     )
     assert sorted(job.stdout.splitlines()) == ["0 0 3"] * 3 + ["1 1 3"] * 3, job.stderr
+
+
+def test_a_bare_init_in_spawned_workers_warns(processes):
+    def worker(index):
+        with pytest.warns(RuntimeWarning, match="rank= and world_size=") as caught:
+            cb.init("shm").destroy_process_group()
+        assert [warning.filename for warning in caught] == [worker.__code__.co_filename]
+        warnings.simplefilter("error", RuntimeWarning)
+        cb.init("shm", world_size=1)
+
+    def parent():
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        torch.multiprocessing.start_processes(worker, nprocs=2, start_method="fork")
+        warnings.simplefilter("error", RuntimeWarning)
+        return cb.init("shm").size
+
+    (outcome,) = processes(parent, 1)
+    assert outcome.value == 1, outcome.traceback

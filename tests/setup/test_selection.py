@@ -16,12 +16,16 @@ class Best(TorchGlooBackend):
 
 
 class MissingOnRankOne(Best):
+    priority = 1000
+
     @classmethod
     def unavailable_reason(cls):
         return "libfast is not installed" if os.environ["RANK"] == "1" else None
 
 
 class RefusesOnRankOne(Best):
+    priority = 1000
+
     def do_connect(self):
         if self.rank == 1:
             raise cb.BackendUnavailableError("the ranks are on different hosts")
@@ -30,13 +34,13 @@ class RefusesOnRankOne(Best):
 
 class RefusingAccelerator(RefusesOnRankOne):
     device_types = ("cuda",)
+    priority = 1000
 
 
 class ShapesOnly(TorchGlooBackend):
     """Serves meta tensors, the one other device type that every build of torch has."""
 
     device_types = ("meta",)
-    priority = None
 
     def do_all_reduce(self, tensor, op):
         ShapesOnly.seen = tensor.device.type

@@ -8,7 +8,7 @@ import pytest
 import commbackend as cb
 
 
-@pytest.mark.parametrize("spec", ["shm", "gloo", "hybrid", "compress(inner=shm)"])
+@pytest.mark.parametrize("spec", ["shm", "ucx", "gloo", "hybrid", "compress(inner=shm)"])
 def test_a_peer_that_has_gone_on_to_connect_hears_of_it(processes, spec):
     def rank():
         from commbackend._group.bootstrap import StoreBootstrap

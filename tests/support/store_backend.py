@@ -34,13 +34,14 @@ class Minimal(cb.Backend):
         self.store.set(self.next_key(self.rank, dst, tag), raw)
         return Mail()
 
-    def do_irecv(self, tensor, src, tag):
+    def do_irecv(self, tensor, src, tag, at_most=False):
         key = self.next_key(src, self.rank, tag)
 
         def collect():
             if not poll(lambda: self.store.check([key]), self.timeout):
                 raise TimeoutError
             if raw := bytearray(self.store.get(key)):
-                tensor.view(torch.uint8).copy_(torch.frombuffer(raw, dtype=torch.uint8))
+                front = tensor.view(torch.uint8)[: len(raw) if at_most else None]
+                front.copy_(torch.frombuffer(raw, dtype=torch.uint8))
 
         return Mail(collect)

@@ -27,6 +27,11 @@ def test_shm(world_size):
     assert_conforms("shm", world_size, dtypes=None if world_size == 3 else SOME_DTYPES)
 
 
+@pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(5, marks=pytest.mark.slow)])
+def test_ucx(world_size):
+    assert_conforms("ucx", world_size, dtypes="bfloat16,int64", max_bytes="2MiB")
+
+
 @pytest.mark.parametrize("world_size", [1, 2, 3, pytest.param(4, marks=pytest.mark.slow)])
 def test_gloo(world_size):
     if world_size == 2:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+import unittest
 from pathlib import Path
 
 import pytest
@@ -189,3 +190,21 @@ def test_ranks_end_when_a_script_is_interrupted_or_killed():
 def test_a_function_can_refer_to_torchs_config_modules():
     config = importlib.import_module("torch.distributed.config")
     assert run_ranks(lambda: config.__name__, 1) == ["torch.distributed.config"]
+
+
+def test_a_skip_on_one_rank_skips_the_test():
+    def rank():
+        if cb.get_rank() == 1:
+            pytest.skip("no such hardware")
+        cb.barrier()
+
+    with pytest.raises(unittest.SkipTest, match="no such hardware"):
+        run_ranks(rank, 2, "shm")
+
+
+def test_a_skip_hides_no_failure():
+    def rank():
+        (pytest.fail if cb.get_rank() else pytest.skip)("the reason")
+
+    with pytest.raises(cb.PeerError, match=r"(?s)rank 1 raised AssertionError.*the reason"):
+        run_ranks(rank, 2, "shm")

@@ -1,4 +1,4 @@
-"""Runs a test's body on NCCL or XCCL where there is a device, and on their code over Gloo."""
+"""Runs a test's body on NCCL or XCCL where there is a device, and on a stand-in for both."""
 
 import dataclasses
 import functools
@@ -6,89 +6,19 @@ import os
 import warnings
 
 import pytest
+import stand_in_device
+import stand_in_nccl
 import torch
 import torch.distributed as dist
 
 import commbackend as cb
-from commbackend._runtime.work import HostWork
 from commbackend._setup.registry import backend_class, unavailable_reason
 from commbackend.testing._launch import launch
 from commbackend_torch import TorchGlooBackend
-from commbackend_torch._streamed import AcceleratorBackend
 
 
 class StreamGloo(TorchGlooBackend):
     async_mode = "stream"
-
-
-class GroupingGloo:
-    """A Gloo process group that differs as NCCL's does, above all in having grouped calls."""
-
-    def __init__(self, *arguments):
-        self.group, self.works = dist.ProcessGroupGloo(*arguments), None
-
-    def __getattr__(self, name):
-        method = getattr(self.group, name)
-
-        def call(*arguments):
-            work = method(*arguments)
-            if self.works is not None:
-                self.works.append(work)
-            return work
-
-        return call
-
-    def alltoall(self, outputs, inputs, options):
-        whole = outputs[0].new_empty(sum(counts := [output.numel() for output in outputs]))
-        splits = [input.numel() for input in inputs]
-        self.group.alltoall_base(whole, torch.cat(inputs), counts, splits, options).wait()
-        for output, part in zip(outputs, whole.split(counts), strict=True):
-            output.copy_(part)
-
-    def reduce(self, tensors, options):
-        is_root = options.rootRank == self.group.rank()  # Gloo also writes to the others' inputs
-        return self.group.reduce(tensors if is_root else [tensors[0].clone()], options)
-
-    def _start_coalescing(self):
-        self.works = []
-
-    def _end_coalescing(self):
-        works, self.works = self.works, None
-        return GroupedWork(works)
-
-
-class GroupedWork:
-    """NCCL's completes unattended. Gloo's transfers do so only in `wait`, so a poll starts one."""
-
-    def __init__(self, works):
-        self.works, self.outcome, self.polled = works, HostWork("grouped", []), False
-
-    def wait(self):
-        if self.polled:
-            self.outcome.wait()
-        self._wait_for_each()
-
-    def is_completed(self):
-        if not self.polled:
-            self.polled = True
-            self.outcome.run_in_background(self._wait_for_each)
-        return not self.works or self.outcome.is_completed()
-
-    def _wait_for_each(self):
-        while self.works:
-            self.works[0].wait()
-            del self.works[0]
-
-
-class AcceleratorOnGloo(AcceleratorBackend):
-    priority = None
-    _float_ops = TorchGlooBackend._float_ops
-
-    def _bind_device(self):
-        return torch.device("cpu")
-
-    def _create_group(self, store, rank, size, timeout):
-        return GroupingGloo(store, rank, size, timeout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +35,10 @@ class Rig:
         """Each rank's `Outcome` of `body()`. The rig's backend is the default of both inits."""
 
         def rank():
-            cb.register_backend("on_gloo", AcceleratorOnGloo)
+            if self.device_type == "cpu":
+                stand_in_nccl.install()
+                cb.register_backend("on_gloo", stand_in_nccl.NCCLOnGloo)
+                cb.register_backend("bound_on_gloo", stand_in_nccl.BoundNCCLOnGloo)
             if self.shares_a_device:
                 os.environ.update(NCCL_HOSTID=f"rank{os.environ['RANK']}", NCCL_NET="Socket")
             return body()
@@ -120,6 +53,10 @@ class Rig:
             reports = [f"rank {o.rank}: {o.exit_code}\n{o.traceback}{o.stacks}" for o in outcomes]
             pytest.fail("\n".join(reports), pytrace=False)
         return [outcome.value for outcome in outcomes]
+
+    def read(self, tensor):
+        """A copy, made on the current stream."""
+        return stand_in_device.read(tensor) if self.device_type == "cpu" else tensor.clone()
 
     def require_peers(self):
         if self.size == 1:
@@ -156,4 +93,6 @@ def rigs(cpu_marks=()):
     return pytest.mark.parametrize("rig", kinds, indirect=True)
 
 
+on_stand_in = pytest.mark.parametrize("rig", ["cpu"], indirect=True)
+on_nccl_and_stand_in = pytest.mark.parametrize("rig", ["cpu", "nccl"], indirect=True)
 on_nccl = pytest.mark.parametrize("rig", ["nccl"], indirect=True)

@@ -1,11 +1,12 @@
 """How calls on an accelerator are ordered, captured, and let go of."""
 
+import time
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from accelerator_rig import on_nccl, rigs
+from accelerator_rig import on_nccl, on_nccl_and_stand_in, rigs
 
 import commbackend as cb
 from commbackend._base.store import poll
@@ -13,31 +14,101 @@ from commbackend._base.store import poll
 BUSY_CYCLES = 1_000_000_000  # about half a second
 
 
-@on_nccl
+@on_nccl_and_stand_in
 def test_calls_follow_their_streams_and_the_host_waits_for_none(rig):
     def step(world, cycles):
-        x, strided = torch.zeros(4, device="cuda"), torch.zeros(4, 2, device="cuda")[:, 0]
-        other = torch.cuda.Stream()
-        torch.cuda._sleep(cycles)
+        runtime = torch.get_device_module(world.device)
+        x, y = torch.zeros(2, 4, device=world.device).unbind()
+        strided, other = torch.zeros(4, 2, device=world.device)[:, 0], runtime.Stream()
+        runtime._sleep(cycles)
         world.all_reduce(x.add_(1))
-        work = world.all_reduce(strided.copy_(x), async_op=True)
-        with torch.cuda.stream(other):
-            work.wait()
-            doubled = 2 * strided
+        works = [world.all_reduce(each.copy_(x), async_op=True) for each in (y, strided)]
+        with runtime.stream(other):
+            for work in works:
+                work.wait()
+            copies = [rig.read(y), rig.read(strided)]
         future = world.all_reduce(x, async_op=True).get_future()
-        tripled = future.then(lambda done: 3 * done.value()[0]).wait()
+        copies.append(future.then(lambda done: rig.read(done.value()[0])).wait())
         world.barrier(async_op=True)
-        pending = not work.is_completed()
-        torch.cuda.synchronize()
-        return pending, doubled.tolist(), tripled.tolist()
+        done = [work.is_completed() for work in works]
+        runtime.synchronize()
+        return done, [copy.tolist() for copy in copies]
 
     def rank():
         world = cb.init()
         step(world, 1)  # connects, and loads the kernels
         return step(world, BUSY_CYCLES)
 
-    square = rig.size**2
-    assert rig.run(rank) == [(True, [2 * square] * 4, [3 * square] * 4)] * rig.size
+    assert rig.run(rank) == [([False] * 2, [[rig.size**2] * 4] * 3)] * rig.size
+
+
+@on_nccl_and_stand_in
+def test_calls_that_are_handed_over_and_calls_that_are_staged_keep_their_order(rig):
+    def rank():
+        world = cb.init()
+        x = torch.ones(4, device=world.device)
+        world.barrier()
+        for is_async in (True, False):
+            time.sleep(0.1 * world.rank)  # so that a copy which does not wait is too early
+            world.all_reduce(x, async_op=True)
+            world.all_reduce(x[::2], async_op=is_async)
+            world.all_reduce(x, async_op=True).wait()
+        return rig.read(x).tolist()
+
+    rig.require_peers()
+    assert rig.run(rank, 2) == [[64, 16] * 2] * 2
+
+
+@on_nccl_and_stand_in
+def test_every_wait_for_a_receive_orders_its_own_stream(rig):
+    def receive(world, first_wait, cycles):
+        runtime, x = torch.get_device_module(world.device), torch.zeros(4, device=world.device)
+        streams = [runtime.Stream(), runtime.Stream()]
+        runtime._sleep(cycles)
+        work = world.irecv(x, 1)
+        with runtime.stream(streams[0]):
+            first_wait(work)
+            first = rig.read(x)
+        with runtime.stream(streams[1]):
+            work.wait()
+            second = rig.read(x)
+        was_done = work.is_completed()
+        runtime.synchronize()
+        return was_done, work.is_completed(), first.tolist(), second.tolist()
+
+    def rank():
+        world, seen = cb.init(), []
+        for first_wait in (lambda work: work.wait(), lambda work: work.get_future().wait()):
+            for cycles in (1, BUSY_CYCLES):
+                if world.rank == 1:
+                    world.send(torch.ones(4, device=world.device), 0)
+                else:
+                    seen.append(receive(world, first_wait, cycles))
+        return seen[1::2]
+
+    rig.require_peers()
+    assert rig.run(rank, 2)[0] == [(False, True, [1] * 4, [1] * 4)] * 2
+
+
+@on_nccl_and_stand_in
+def test_no_future_queues_behind_a_pending_receive(rig):
+    def rank():
+        world = cb.init()
+        runtime, x = torch.get_device_module(world.device), torch.ones(4, device=world.device)
+        world.recv(x, 1) if world.rank == 0 else world.send(x, 0)
+        dist.all_reduce(x, dist.ReduceOp.MAX)  # connecting would wait for the receive's kernel
+        receive = world.irecv(x.clone(), 1) if world.rank == 0 else None
+        for _ in range(40):  # more than torch's pool has streams
+            future = dist.all_reduce(x, dist.ReduceOp.MAX, async_op=True).get_future()
+            future.then(lambda done: done.value()).wait()
+        is_free = poll(runtime.current_stream().query, 10)
+        world.store.set(f"looked/{world.rank}", "")
+        world.store.wait(["looked/0"])
+        receive.wait() if receive else world.send(x, 0)
+        return is_free
+
+    rig.require_peers()
+    assert rig.run(rank, 2) == [True, True]
 
 
 @on_nccl

@@ -24,6 +24,19 @@ model(torch.tensor([rank + 2.0], device=kind)).backward()
 dist.broadcast(note := torch.tensor([7 + rank], device=kind), 0)
 seen = [dist.get_backend(), next(model.parameters()).grad.item(), note.item()]
 """
+MESH = """
+device = torch.device(kind, rank % runtime.device_count())
+dist.init_process_group(backend, device_id=device)
+group = dist.init_device_mesh(kind, (1, 2)).get_group(1)
+halves = dist.split_group(split_ranks=[[0, 1]])
+own, other = torch.tensor([rank + 1.0], device=device), torch.zeros(1, device=device)
+for each in (group, halves):
+    dist.all_reduce(own, group=each)
+batch = [dist.P2POp(dist.isend, own, 1 - rank), dist.P2POp(dist.irecv, other, 1 - rank)]
+for work in dist.batch_isend_irecv(batch):
+    work.wait()
+seen = [own.item(), other.item()]
+"""
 ON_GLOO = """
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
@@ -56,6 +69,12 @@ def test_wrap_brings_the_switches_and_the_trace(rig, tmp_path):
     assert run(rig, tmp_path, TRAINING, *flags) == [rig.reference, 3 / 2, 7]
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert any("broadcast" in event["name"] for event in events)
+
+
+@on_nccl
+def test_wrap_reaches_the_groups_that_are_split_from_a_bound_world(rig, tmp_path):
+    flags = ["--wrap", "--off", "all_reduce", "--trace", tmp_path / "trace.json"]
+    assert run(rig, tmp_path, MESH, *flags) == [2, 1]
 
 
 @on_nccl

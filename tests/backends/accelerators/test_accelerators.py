@@ -138,6 +138,17 @@ def test_at_first_contact_a_batch_meets_single_calls(rig):
 
 
 @rigs()
+def test_the_mean_in_a_group_of_one_is_whole(rig):
+    def rank():
+        world = cb.init()
+        whole = torch.ones(131_073, device=world.device)
+        world.reduce_scatter_single(part := torch.zeros_like(whole), whole, ReduceOp.AVG)
+        return part.sum().item()
+
+    assert rig.run(rank, 1) == [131_073]
+
+
+@rigs()
 def test_nested_helpers_and_symmetric_tensors(rig):
     def rank():
         world = cb.init()

@@ -3,12 +3,12 @@
 import os
 import signal
 import sys
-import threading
 import time
 
 import pytest
 import torch
 from failures import error_of
+from waiting import once_blocked
 
 import commbackend as cb
 
@@ -64,7 +64,7 @@ def test_abort_wakes_blocked_calls_here_and_on_the_peers(ranks):
         for call in BLOCKING.values():
             group = cb.new_group()
             if world.rank == 1:
-                threading.Timer(0.05, group.abort).start()
+                once_blocked(group, group.abort)
                 call = lambda group: group.recv(torch.ones(1), 0, tag=5)  # noqa: E731
             elif world.rank == 2:
                 call = BLOCKING["recv"] if call is BLOCKING["any_source"] else call
@@ -72,7 +72,7 @@ def test_abort_wakes_blocked_calls_here_and_on_the_peers(ranks):
         for size in (1, 1 << 22):
             group = cb.new_group()
             if world.rank == 1:
-                threading.Timer(0.05, group.abort).start()
+                once_blocked(group, group.abort)
                 results.append(blamed(lambda g, n=size: g.all_reduce(torch.ones(n)), group))
             world.barrier()
         return set(results)
@@ -84,7 +84,7 @@ def test_ctrl_c_ends_a_wait_and_tells_the_peers(ranks):
     def rank(world):
         if world.rank == 0:
             return blamed(BLOCKING["recv"], world)
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+        once_blocked(world, os.kill, os.getpid(), signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
             world.barrier()
 

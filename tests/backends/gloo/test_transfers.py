@@ -1,4 +1,4 @@
-"""Sends and receives on gloo, and on hybrid, which hands them to it."""
+"""Sends and receives on gloo, and on hybrid(inter=gloo), which hands them to it."""
 
 import os
 import signal
@@ -8,12 +8,13 @@ import time
 import pytest
 import torch
 from transfer_cases import CASES, LARGE, set_timeout
+from waiting import once_blocked
 
 import commbackend as cb
 
 
 @pytest.mark.parametrize(
-    ("spec", "cases"), [("gloo", CASES), ("hybrid", CASES[:3])], ids=["gloo", "hybrid"]
+    ("spec", "cases"), [("gloo", CASES), ("hybrid(inter=gloo)", CASES[:3])], ids=["gloo", "hybrid"]
 )
 def test_one_meaning(ranks, spec, cases):
     ranks(lambda world: [case(world) for case in cases], 3, spec)
@@ -97,7 +98,9 @@ def test_a_death_halfway_through_a_transfer_is_noticed(processes, call):
         world.barrier()
         time.sleep(60 * (world.rank == 2))
         if world.rank == 1:
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            once_blocked(
+                pair if call == "broadcast" else world, os.kill, os.getpid(), signal.SIGKILL
+            )
         if call == "broadcast":
             pair.broadcast(x, 1)
         elif (call == "send") == (world.rank == 0):

@@ -1,5 +1,6 @@
 """Jobs on several hosts, which are network namespaces. Without root these tests fail."""
 
+import hashlib
 import os
 import signal
 import sys
@@ -8,18 +9,20 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
 import commbackend as cb
 from commbackend.testing import check_group
 
 sys.path.append(str(Path(__file__).parents[3] / "benchmarks"))
-from hosts import compare
+from hosts import GLOO, Method, run_job
 from namespaces import make_hosts
 
 pytestmark = pytest.mark.hosts
 
 TWO_AND_TWO = [0, 0, 1, 1]
-# The roll call that names the rank takes up to three seconds, when the store is silent.
+# An error waits a few seconds for the notes in the store, when that is silent.
 DIAGNOSIS_SECONDS = 5
 
 
@@ -42,8 +45,8 @@ def on_hosts(processes):
     ("layout", "choices"),
     [
         (TWO_AND_TWO, {}),
-        ([1, 0, 1, 1], {}),
-        ([0, 1, 2, 0], {"dtypes": ["float32"], "max_bytes": "16K"}),
+        ([1, 0, 1, 1], {"dtypes": ["float32", "int8"], "max_bytes": "6M"}),
+        ([0, 1, 2, 0], {"dtypes": ["float32"], "max_bytes": "256K"}),
     ],
     ids=["2+2", "1+3", "2+1+1"],
 )
@@ -74,8 +77,39 @@ def test_auto_works_and_shm_by_name_raises(on_hosts):
 
 
 def test_a_large_all_reduce_sends_at_most_70_percent_of_gloos_bytes():
-    sent = {spec: count for spec, (_, count) in compare(TWO_AND_TWO, 16 << 20, 3).items()}
-    assert 2 * (16 << 20) <= sent["hybrid"] <= 0.7 * sent["gloo"]
+    def sent(spec):
+        once = Method(warmup=0, batches=1, iterations=1)
+        return run_job(TWO_AND_TWO, spec, [("all_reduce", 16 << 20)], once)[0].sent
+
+    assert 2 * (16 << 20) <= sent("hybrid") <= 0.7 * sent(GLOO)
+
+
+def test_ddp_ends_with_the_same_weights_on_any_layout(on_hosts):
+    def train(spec):
+        os.environ["COMMBACKEND"] = spec
+        dist.init_process_group("commbackend")
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 1024), nn.Tanh(), nn.Linear(1024, 512))
+        ddp = nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(ddp.parameters(), lr=0.5)
+        torch.manual_seed(dist.get_rank())
+        for _ in range(4):
+            optimizer.zero_grad()
+            ddp(torch.randn(8, 64)).square().mean().backward()
+            optimizer.step()
+        weights = nn.utils.parameters_to_vector(model.parameters()).detach()
+        return hashlib.sha256(weights.numpy().tobytes()).hexdigest()
+
+    def digests(layout, spec):
+        outcomes = on_hosts(layout, lambda _: train(spec))
+        assert all(each.returned for each in outcomes), [each.traceback for each in outcomes]
+        return {each.value for each in outcomes}
+
+    layouts = [[0, 0, 0, 0], TWO_AND_TWO, [0, 1, 1, 1]]
+    one_host, *several = (digests(layout, "hybrid(reproducible=true)") for layout in layouts)
+    assert len(one_host) == 1
+    assert several == [one_host, one_host]
+    assert digests(TWO_AND_TWO, "hybrid") != one_host  # so the run is one in which the order shows
 
 
 def suffer(fault, victim, timeout):
@@ -130,5 +164,7 @@ def test_a_stopped_rank_is_named_on_both_hosts(on_hosts):
 def test_a_cut_link_times_out_on_both_hosts(on_hosts):
     outcomes = on_hosts(TWO_AND_TWO, suffer(lambda hosts: hosts.cut(1), 3, timeout=2))
     errors = list(errors_of(outcomes, range(4), 2 + DIAGNOSIS_SECONDS))
-    assert [error.ranks for error in errors] == [(2, 3), (2, 3), (0,), (0,)], errors
+    # The second host has heard the first one's calls, so each rank waits only for its own rail.
+    assert [error.ranks for error in errors[:2]] == [(2, 3)] * 2, errors
+    assert {error.ranks for error in errors[2:]} <= {(0,), (1,)}, errors
     assert all(isinstance(error, cb.CommTimeoutError) for error in errors), errors

@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from accelerator_rig import GroupingGloo
+from stand_in_nccl import StandInNCCL, install
 from test_accelerators import exercise
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -71,8 +71,12 @@ class XCCLOnGloo(TorchXCCLBackend):
         self.had_ipex = IPEX in sys.modules
         return torch.device("cpu")
 
-    def _create_group(self, store, rank, size, timeout):
-        return GroupingGloo(store, rank, size, timeout)
+    def _create_group(self, store, rank, size, timeout, **settings):
+        options = StandInNCCL.Options()
+        options._timeout = timeout
+        group = StandInNCCL(store, rank, size, options)
+        group.eager_connect_single_device(self.device)
+        return group
 
 
 def test_only_xccl_imports_ipex_and_before_it_binds_a_device(processes):
@@ -80,6 +84,7 @@ def test_only_xccl_imports_ipex_and_before_it_binds_a_device(processes):
         cb.register_backend("xccl_on_gloo", XCCLOnGloo)
         world = cb.init("auto")
         loaded_by_auto = IPEX in sys.modules
+        install()
         exercise(group := world.new_group(backend="xccl_on_gloo"))
         return loaded_by_auto, group.had_ipex
 

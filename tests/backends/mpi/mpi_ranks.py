@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import commbackend as cb
+from commbackend._base.store import unprefixed
 from commbackend.testing import check_group
 
 sys.path.append(str(Path(__file__).parents[1] / "gloo"))
@@ -19,6 +20,14 @@ from transfer_cases import CASES
 def conformance(world):
     report = check_group(world, rounds=1, max_bytes="256K")
     assert report.passed, report
+
+
+def the_store_has_a_secret(world):
+    store = unprefixed(world.store)
+    if "tls_psk" in torch.distributed.TCPStore.__init__.__doc__:
+        with pytest.raises(RuntimeError, match="requires TLS"):
+            torch.distributed.TCPStore(store.host, store.port)
+    world.barrier()
 
 
 def over_two_gibibytes(world):

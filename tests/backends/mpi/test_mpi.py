@@ -71,6 +71,7 @@ def test_check_with_two_ranks(library):
 def test_three_ranks(library):
     scenarios = [
         "conformance",
+        "the_store_has_a_secret",
         "transfers_move_unattended",
         "only_members_make_a_subgroup",
         "calls_that_differ",

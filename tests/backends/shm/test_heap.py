@@ -3,8 +3,11 @@
 import gc
 import os
 
+import pytest
 import torch
 from usage import reserved_bytes
+
+import commbackend as cb
 
 COUNT = 3 * 100_003
 
@@ -62,6 +65,18 @@ def test_freed_memory_is_reused_and_outlives_the_group_until_then(ranks):
     assert ranks(rank, 2, "shm") == [([0, 1, 2], (True, 7, True), 0)] * 2
 
 
+def test_freed_memory_goes_back_to_the_system_at_once(ranks):
+    def rank(world):
+        before = reserved_bytes("heap")
+        first, second = (world.allocate(8 << 20, torch.uint8).fill_(7) for _ in range(2))
+        with pytest.raises(cb.UnsupportedError, match="shared heap"):
+            first.untyped_storage().resize_(0)
+        del first
+        return (reserved_bytes("heap") - before) >> 20, second.unique().item()
+
+    assert ranks(rank, 2, "shm") == [(8, 7)] * 2
+
+
 def test_what_it_cannot_serve_is_an_ordinary_tensor(ranks):
     def rank(world):
         group = world.new_group()
@@ -75,14 +90,17 @@ def test_what_it_cannot_serve_is_an_ordinary_tensor(ranks):
     assert ranks(rank, 2, "shm")[0] == (None, [(COUNT, False), (0, True), (5, True), (COUNT, True)])
 
 
-def test_a_forked_child_reads_its_copy_and_cannot_damage_it(ranks):
+def test_a_forked_child_reads_the_values_at_the_fork_and_cannot_damage_them(ranks):
     def rank(world):
         group = world.new_group()
-        tensor = group.allocate(COUNT, torch.float32).fill_(1)
+        gap, tensor = (group.allocate(COUNT, torch.float32).fill_(1) for _ in range(2))
+        del gap
+        has_changed, say_so = os.pipe()
         values = tensor.numpy()
         if (child := os.fork()) == 0:
             try:
-                saw = values.min()
+                os.read(has_changed, 1)
+                saw = values.max()
                 values.fill(5)
                 group.allocate(COUNT, torch.float32).numpy().fill(6)
                 del tensor, values
@@ -90,8 +108,10 @@ def test_a_forked_child_reads_its_copy_and_cannot_damage_it(ranks):
                 os._exit(0 if saw == 1 else 1)
             finally:
                 os._exit(2)
+        tensor += 1
+        os.write(say_so, b"!")
         status = os.waitpid(child, 0)[1]
         group.all_reduce(tensor)
         return status, tensor.unique().tolist()
 
-    assert ranks(rank, 2, "shm") == [(0, [2])] * 2
+    assert ranks(rank, 2, "shm") == [(0, [4])] * 2

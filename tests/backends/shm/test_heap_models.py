@@ -1,4 +1,6 @@
-"""DDP's buckets and FSDP2's buffers come from the shared heap, and change no result."""
+"""DDP's buckets and FSDP2's buffers come from the shared heap on request, and change no result."""
+
+import os
 
 import pytest
 import torch
@@ -30,12 +32,15 @@ def trained(wrap, backend):
     model = wrap(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)), group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     torch.manual_seed(cb.get_rank())
+    grown = []
+    layer = next(each for each in model.modules() if isinstance(each, nn.Linear))
+    layer.register_forward_pre_hook(lambda *_: grown.append(reserved_bytes("heap") - before))
     for _ in range(4):
         optimizer.zero_grad()
         model(torch.randn(4, WIDTH)).square().mean().backward()
         optimizer.step()
     weights = [each.to_local() if wrap is fsdp2 else each for each in model.parameters()]
-    return [each.tolist() for each in weights], reserved_bytes("heap") - before
+    return [each.tolist() for each in weights], max(grown)
 
 
 @pytest.mark.programs
@@ -43,6 +48,11 @@ def trained(wrap, backend):
 @pytest.mark.parametrize("wrap", [ddp, fsdp2])
 def test_training_on_the_heap_gives_gloos_weights(ranks, wrap):
     def rank(world):
+        if wrap is ddp:
+            assert trained(wrap, "commbackend")[1] == 0
+            os.environ["DDP_DISABLE_COMM_MEM"] = "0"
+            with pytest.raises(RuntimeError, match="shared heap"):
+                DDP(nn.Linear(8, 8, dtype=torch.complex64))
         (ours, grown), (gloos, _) = trained(wrap, "commbackend"), trained(wrap, "gloo")
         return ours == gloos, grown >= 4 * WIDTH * WIDTH
 

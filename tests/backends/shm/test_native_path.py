@@ -14,7 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from waiting import eventually
 
 import commbackend as cb
-from commbackend_shm._core import Pin
 
 SUM, MAX = cb.ReduceOp.SUM, cb.ReduceOp.MAX
 LARGE = 1 << 18
@@ -190,7 +189,7 @@ def test_it_passes_on_what_the_checks_refuse_or_must_stage(ranks):
             for async_op in (False, True)
             if getattr(entries, call[0])(*call[1:], async_op) != DECLINED
         ]
-        return taken, entries.barrier(0), entries.all_gather_bytes("text"), entries.unknown
+        return taken, entries.barrier(0), entries.all_gather_bytes("text", ""), entries.unknown
 
     assert ranks(rank, 2, "shm") == [([], DECLINED, DECLINED, None)] * 2
 
@@ -277,7 +276,7 @@ def test_a_batch_of_p2p_ops_is_taken_only_if_each_is_plain_and_on_the_group(rank
 def test_bytes_are_gathered_as_a_tensor_of_them_would_be(ranks):
     def rank(world):
         if world.rank:
-            return Entries(world).all_gather_bytes(bytes([world.rank] * 2))
+            return Entries(world).all_gather_bytes(bytes([world.rank] * 2), "")
         whole = torch.empty(6, dtype=torch.uint8)
         world.all_gather_single(whole, torch.zeros(2, dtype=torch.uint8))
         return [bytes(part.tolist()) for part in whole.chunk(3)]
@@ -306,13 +305,10 @@ def test_a_call_that_nobody_waits_for_ends_and_lets_go_of_its_tensor(ranks, coun
 
 
 @pytest.mark.parametrize("count", [1, 1 << 24])  # memory of this size goes back to the kernel
-@pytest.mark.parametrize("pinned_before", [False, True])
-def test_a_storage_can_be_resized_to_nothing_while_a_call_is_pending(ranks, count, pinned_before):
+def test_a_storage_can_be_resized_to_nothing_while_a_call_is_pending(ranks, count):
     def rank(world):
         entries, peer = Entries(world.new_group()), 1 - world.rank
         tensors = [torch.ones(count) for _ in range(3)]
-        for tensor in tensors if pinned_before else ():
-            Pin(tensor)
         if world.rank:
             world.barrier()
         handles = [
@@ -390,8 +386,10 @@ def test_a_lenient_receive_takes_less_but_not_more(ranks, count):
             return entries.send(torch.zeros(count + 1), 0, 0, None, True).name
         entries.recv_at_most(room, 0, 1, None, False)
         world.barrier()
-        with pytest.raises(cb.MismatchError):
-            entries.recv_at_most(room, 0, 1, None, True).wait()
+        with pytest.raises(cb.MismatchError):  # noqa: PT012
+            # If the message has come already, the group fails at once and the entry declines.
+            work = entries.recv_at_most(room, 0, 1, None, True)
+            group.barrier() if work == DECLINED else work.wait()
         return room.tolist() == [0] * 4 * count + [9, 9]
 
     assert ranks(rank, 2, "shm") == [True, "isend"]

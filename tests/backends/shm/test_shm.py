@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from usage import reserved_bytes
+from waiting import eventually
 
 import commbackend as cb
 from commbackend_shm import _handover
@@ -180,7 +181,7 @@ def test_memory_descriptors_and_threads_stay_flat(ranks, calls, groups):
             group = world.new_group()
             group.all_reduce(group.symmetric_empty(10_000).zero_(), async_op=True)
             group.destroy_process_group()
-        time.sleep(0.05)  # the store's helper threads end a moment after their work
+        eventually(lambda: all(each.name != "commbackend-store" for each in threading.enumerate()))
         return resources()
 
     def rank(world):
@@ -241,12 +242,13 @@ def test_another_user_cannot_attach_even_with_the_token(processes, taker_checks)
         assert processes(stranger, 1, ticket)[0].value == "refused"
 
 
-def test_the_shortcut_takes_plain_tensors_and_declines_lazy_flags(ranks):
+def test_the_native_entry_takes_plain_tensors_and_declines_lazy_flags(ranks):
     def rank(world):
         plain, pair = torch.ones(2), torch.ones(2, dtype=torch.complex64)
         negated = torch._neg_view(plain)
         tensors = [plain, torch.nn.Parameter(plain), pair, negated, torch.nn.Parameter(negated)]
         tensors += [pair.conj(), pair[:1].conj().imag, torch.ones(4)[::2]]
-        return [world.shortcuts().all_reduce(tensor, cb.ReduceOp.SUM) for tensor in tensors]
+        entry = world._commbackend_native_path().entry("all_reduce", lambda *_: "declined", False)
+        return [entry(tensor, cb.ReduceOp.SUM, False) is None for tensor in tensors]
 
     assert ranks(rank, 1, "shm") == [[True] * 3 + [False] * 5]

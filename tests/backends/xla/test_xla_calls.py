@@ -377,3 +377,23 @@ def test_float64_travels_as_a_tpu_holds_it():
         return whole.cpu().view(torch.int64).tolist(), ["s32[8]" in line for line in casts]
 
     assert on_replicas(move, 2) == [(values.view(torch.int64).tolist() * 2, [True])] * 2
+
+
+def test_where_xla_can_only_sum_64_bits_the_other_ops_reduce_locally():
+    values = torch.tensor([[3, -(2**33), 5, 7], [-4, 2**12, 6, 2]])
+    folds = {"MIN": torch.minimum, "MAX": torch.maximum, "PRODUCT": torch.mul}
+
+    def reduce(world):
+        from commbackend_xla import _collectives, _words
+
+        _words.emulates_float64 = lambda: True
+        for name in folds:  # so that asking XLA for one of them fails
+            _collectives._NATIVE_OPS.pop(cb.ReduceOp[name], None)
+        results = []
+        for dtype in (torch.int64, torch.float64):
+            for name in folds:
+                cb.all_reduce(x := values[world.rank].to(dtype).to(world.device), cb.ReduceOp[name])
+                results.append(x.cpu().tolist())
+        return results
+
+    assert on_replicas(reduce, 2) == [[fold(*values).tolist() for fold in folds.values()] * 2] * 2

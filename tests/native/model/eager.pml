@@ -1,4 +1,4 @@
-/* p2p/ring.h and p2p/pool.h: eager messages through a ring of two slots and a pool of one block.
+/* shm/p2p/ring.h and p2p/pool.h: eager messages through a ring of two slots and a pool of one block.
  * Each is inline or in the block, and the receiver may leave the block unmatched while it goes on.
  * Faults: a relaxed 1, stamp store; 2, stamp load; 3, `read` store; 4, release of the block. */
 #define RANKS 2

@@ -1,4 +1,4 @@
-/* sync/channel.h: three ranks in lock step, with two sets of slots and buffers.
+/* shm/sync/channel.h: three ranks in lock step, with two sets of slots and buffers.
  * With -DDOMAINS, rank 0 leads ranks 0 and 1, and rank 2 is a domain of its own.
  * Faults: 1, a relaxed flag store; 2, a relaxed flag load; 3, one buffer. */
 #define RANKS 3

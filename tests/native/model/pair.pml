@@ -1,4 +1,4 @@
-/* sync/channel.h: a pair trades its buffers in each round of a step, which has one or two.
+/* shm/sync/channel.h: a pair trades its buffers in each round of a step, which has one or two.
  * A step that uses no buffer has one, which trades nothing.
  * Faults: 1, a relaxed flag store; 2, a relaxed flag load; 3, a write after the flag. */
 #define RANKS 2

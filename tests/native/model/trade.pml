@@ -1,4 +1,4 @@
-/* p2p/engine.cpp: a block goes back and forth with a pair's messages, until the rank that last read
+/* shm/p2p/protocol.cpp: a block goes back and forth with a pair's messages, until the rank that last read
  * it releases it, and its owner takes it again.
  * Faults: a relaxed 1, stamp store; 2, stamp load; 3, release of the block; 4, collection of it. */
 #define RANKS 2

@@ -1,4 +1,4 @@
-/* sync/channel.cpp and p2p/progress.cpp: a rank falls asleep while its peer publishes news. A lost
+/* shm/sync/channel.cpp and p2p/progress.cpp: a rank falls asleep while its peer publishes news. A lost
  * wake-up is a deadlock here. Faults: no fence 1, in the sleeper; 2, in the publisher. */
 #define RANKS 2
 #define ATOMICS 2

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-namespace shm {
+namespace commbackend {
 
 // A group's failure. It is final: every later call on the group throws it again.
 struct Failure : std::runtime_error {
@@ -22,4 +22,4 @@ struct Failure : std::runtime_error {
 // Thrown out of a wait when the caller's `WaitHooks` says that it was interrupted.
 struct Interrupted : std::exception {};
 
-}  // namespace shm
+}  // namespace commbackend

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <vector>
 
-namespace shm {
+namespace commbackend {
 namespace {
 
 // The `index`-th word of a file, unless that is no count: "max" and -1 mean that there is no limit.
@@ -85,4 +85,4 @@ std::optional<CpuQuota> cpu_quota(const std::string& root) {
   return tightest;
 }
 
-}  // namespace shm
+}  // namespace commbackend

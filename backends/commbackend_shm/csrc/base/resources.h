@@ -6,7 +6,7 @@
 
 #include "base/types.h"
 
-namespace shm {
+namespace commbackend {
 
 // `root` stands for "/", so that a test can make up its own /proc and /sys.
 
@@ -20,4 +20,4 @@ struct CpuQuota {
 // The tightest one, if there is any.
 std::optional<CpuQuota> cpu_quota(const std::string& root = "");
 
-}  // namespace shm
+}  // namespace commbackend

@@ -12,7 +12,7 @@
 #include <cpuid.h>
 #endif
 
-namespace shm {
+namespace commbackend {
 
 static_assert(sizeof(Word) == sizeof(uint32_t) && Word::is_always_lock_free);
 
@@ -56,4 +56,4 @@ bool has_fast_strings() {
 #endif
 }
 
-}  // namespace shm
+}  // namespace commbackend

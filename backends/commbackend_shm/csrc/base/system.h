@@ -8,7 +8,7 @@
 #include <span>
 #include <thread>
 
-namespace shm {
+namespace commbackend {
 
 using Clock = std::chrono::steady_clock;
 using Word = std::atomic<uint32_t>;
@@ -16,7 +16,8 @@ using Word = std::atomic<uint32_t>;
 // How often a sleeping wait looks at the peers, the deadline and the caller's signals.
 inline constexpr std::chrono::milliseconds kTick{20};
 
-// About two microseconds: what a peer that is in step can take, and too short to tell the hooks of.
+// These polls take about 2 µs, which is enough for a peer that is in step. A wait makes them before
+// it calls `WaitHooks::will_block`.
 inline constexpr int kQuickPolls = 64;
 
 // Sleeps while `word` holds `seen`, until it is woken or `limit` has passed.
@@ -49,11 +50,15 @@ inline void cpu_relax() {
 // What the embedding program does around a wait. One object serves one call.
 class WaitHooks {
  public:
-  // The call is about to take a while. It can be told more than once.
+  // Says that the call is about to take a while. One call may say so more than once.
   virtual void will_block() {}
   virtual bool interrupted() { return false; }
+  // Lets another transport make progress while this one spins. The caller holds no lock.
+  virtual void while_spinning() {}
   // Whether the calling thread shares its core with the program's real work.
   virtual bool in_background() const { return false; }
+  // Whether ranks that the waiting transport knows nothing of make its machine crowded.
+  virtual bool is_crowded() const { return false; }
 
  protected:
   ~WaitHooks() = default;
@@ -65,11 +70,12 @@ struct BackgroundHooks final : WaitHooks {
   bool in_background() const override { return true; }
 };
 
-// The waking part of a wait: polls until `ready`, and returns false once it is time to sleep.
+// The first part of a wait: polls until `ready`, and returns false once it is time to sleep.
 // `crowded` says that the ranks outnumber the cores, so that spinning keeps a peer from running.
 template <class Ready>
 bool spin_until(Ready ready, WaitHooks& hooks, bool crowded) {
   using namespace std::chrono_literals;
+  crowded = crowded || hooks.is_crowded();
   const bool background = hooks.in_background();
   const auto spin = crowded ? 0us : background ? 30us : 50us;
   // In a virtual machine an idle core is given away, and can take milliseconds to get back.
@@ -78,6 +84,7 @@ bool spin_until(Ready ready, WaitHooks& hooks, bool crowded) {
   for (const auto start = Clock::now(); !ready();) {
     const auto waited = Clock::now() - start;
     if (waited >= stay_awake) return false;
+    hooks.while_spinning();
     if (waited < spin) {
       cpu_relax();
     } else {
@@ -87,4 +94,4 @@ bool spin_until(Ready ready, WaitHooks& hooks, bool crowded) {
   return true;
 }
 
-}  // namespace shm
+}  // namespace commbackend

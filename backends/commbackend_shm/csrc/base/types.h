@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 
-namespace shm {
+namespace commbackend {
 
 using std::byte;
 using std::size_t;
@@ -65,9 +65,4 @@ inline constexpr size_t kLineBytes = 64;
 
 constexpr size_t round_up(size_t value, size_t unit) { return (value + unit - 1) / unit * unit; }
 
-// Added to each rank's address. Inputs that all began on a page's boundary would fall into the same
-// sets of a reducer's caches, and evict each other. Three lines a rank visit all 64 sets in turn.
-inline constexpr size_t kSkewPeriod = 4 << 10;
-constexpr size_t skew_of(int rank) { return rank * 3 * kLineBytes % kSkewPeriod; }
-
-}  // namespace shm
+}  // namespace commbackend

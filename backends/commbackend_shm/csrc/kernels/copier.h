@@ -9,7 +9,7 @@
 
 #include "kernels/kernels.h"
 
-namespace shm {
+namespace commbackend {
 
 inline void copy_now(byte* out, const byte* in, size_t bytes) {
   if (bytes) std::memcpy(out, in, bytes);  // an empty tensor's pointer is null
@@ -52,4 +52,4 @@ class Copier {
   int count_ = 0;
 };
 
-}  // namespace shm
+}  // namespace commbackend

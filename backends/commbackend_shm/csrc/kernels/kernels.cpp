@@ -8,7 +8,7 @@
 #include <immintrin.h>
 #endif
 
-namespace shm {
+namespace commbackend {
 namespace {
 
 #if defined(__AVX512F__)
@@ -506,6 +506,6 @@ void copy_together(const Copy* copies, int count) {
 
 }  // namespace
 
-const Kernels SHM_KERNELS{kLevel, reducer, copy_together};
+const Kernels KERNELS_NAME{kLevel, reducer, copy_together};
 
-}  // namespace shm
+}  // namespace commbackend

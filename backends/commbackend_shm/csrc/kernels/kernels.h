@@ -3,7 +3,7 @@
 
 #include "base/types.h"
 
-namespace shm {
+namespace commbackend {
 
 // The lines that a reducer asks for ahead of its loop.
 struct Prefetch {
@@ -25,7 +25,7 @@ struct Copy {
   bool cold = false;
   // The lines that it overwrites are neither read first nor kept.
   bool past_cache = false;
-  // Scribbles on each line of `in` once it is read: see "Pairs" in channel.h.
+  // Scribbles on each line of `in` once it is read: see "Pairs" in shm/sync/channel.h.
   bool claims = false;
 };
 
@@ -40,4 +40,4 @@ struct Kernels {
 
 extern const Kernels baseline_kernels, avx2_kernels, avx512_kernels;
 
-}  // namespace shm
+}  // namespace commbackend

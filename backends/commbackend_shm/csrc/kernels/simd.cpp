@@ -3,7 +3,7 @@
 #include <stdexcept>
 #include <string>
 
-namespace shm {
+namespace commbackend {
 
 std::vector<const Kernels*> available_kernels() {
   std::vector levels{&baseline_kernels};
@@ -25,4 +25,4 @@ const Kernels& kernels_named(std::string_view name) {
   throw std::invalid_argument("this CPU lacks the SIMD level " + std::string(name));
 }
 
-}  // namespace shm
+}  // namespace commbackend

@@ -5,7 +5,7 @@
 
 #include "kernels/kernels.h"
 
-namespace shm {
+namespace commbackend {
 
 // The kernels that this CPU can run, the fastest last.
 std::vector<const Kernels*> available_kernels();
@@ -13,4 +13,4 @@ std::vector<const Kernels*> available_kernels();
 // Throws std::invalid_argument if this CPU lacks them.
 const Kernels& kernels_named(std::string_view name);
 
-}  // namespace shm
+}  // namespace commbackend

@@ -2,13 +2,10 @@
 
 #include <algorithm>
 
-#include "python/c10d_options.h"
 #include "python/handles.h"
-#include "python/libtorch.h"
 #include "python/native_path.h"
-#include "python/spare_works.h"
 
-namespace shm {
+namespace commbackend {
 namespace {
 
 // Where an entry's argument comes from.
@@ -65,22 +62,20 @@ constexpr Signature kSignatures[] = {
 
 // Looked up once, and kept for the life of the process.
 struct {
-  bool (*is_profiling)(), (*graphs_take_pending_work)();
-  PyObject *bridge, *gate, *batch, *keep_count, *opts;
+  PyObject *bridge, *gate, *batch, *opts;
 } c10d_known;
 
 // The `self` of a method's function.
 struct C10dMethod {
   // A null object if it does not take the call.
   nb::object run(Arguments arguments) const;
-  nb::object handle_for(const Entry& entry, nb::handle pending, nb::handle first) const;
 
   const Signature& signature;
-  std::optional<OptionsType> options_type;
-  nb::object op_name, general, bridge, state, handle_type, done;
+  const OptionsClass* options_class;
+  nb::object op_name, general, bridge, state, handle_type, finished_type;
 };
 
-// Null unless the source has what its kind needs.
+// An entry's argument. It is null if a list does not have the length that the source expects.
 nb::object fetch(Source source, Arguments arguments, const CallOptions& options) {
   if (source.kind == Source::kNone) return nb::none();
   if (source.kind == Source::kReduceOp) return nb::borrow(object_of(options.op));
@@ -92,21 +87,24 @@ nb::object fetch(Source source, Arguments arguments, const CallOptions& options)
   return !Py_SIZE(argument) && source.kind == Source::kOnlyOrNone ? nb::none() : nb::object();
 }
 
-// torch's object collectives are never off. They move lengths and bytes.
+// A switch must not skip torch's object collectives, which move lengths and bytes. Only Python can
+// tell them from other calls on such tensors.
 bool may_carry_objects(nb::handle argument) {
   const Dense dense = read(argument);
   return dense && (dense.dtype == DType::kInt64 || dense.dtype == DType::kUInt8);
 }
 
+// DDP's `join` counts the ranks with such a call, whose handle needs more: see `_c10d/work.py`.
+bool may_count_ranks(nb::handle tensor) {
+  const Dense dense = read(tensor);
+  return dense && dense.span.size == size_of(dense.dtype) &&
+         nb::cast<int>(tensor.attr("ndim")) == 1;
+}
+
 nb::object C10dMethod::run(Arguments arguments) const {
   const auto& known = c10d_known;
-  const auto options =
-      options_type ? options_type->read(arguments[signature.arity - 1]) : CallOptions{};
-  if (!options || known.is_profiling()) return {};
-  if (options->async_op &&
-      (known.graphs_take_pending_work() || !nb::getattr(bridge, known.batch).is_none())) {
-    return {};
-  }
+  const auto options = read_c10d_call(options_class, arguments[signature.arity - 1]);
+  if (!options || (options->async_op && !nb::getattr(bridge, known.batch).is_none())) return {};
   const nb::object function = nb::getattr(nb::getattr(state, known.gate), op_name);
   const Entry* const entry = Entry::behind(function);
   if (!entry) return {};
@@ -118,20 +116,12 @@ nb::object C10dMethod::run(Arguments arguments) const {
     if (!(raw[index] = held[index].ptr()) || (entry->off && may_carry_objects(raw[index])))
       return {};
   }
+  if (options->async_op && signature.method == "allreduce" && may_count_ranks(raw[0])) return {};
   const nb::object result = entry->run(raw, options->async_op);
   if (!result.is_valid()) return {};
-  return options->async_op ? handle_for(*entry, result, held[0]) : done;
-}
-
-nb::object C10dMethod::handle_for(const Entry& entry, nb::handle pending, nb::handle first) const {
-  if (entry.is_send && nb::inst_ptr<Pending>(pending)->has_succeeded()) return done;
-  nb::object handle = with_pending(blank_work(handle_type), pending);
-  nb::setattr(handle, nb::handle(c10d_known.bridge), bridge);
-  if (signature.method == "allreduce") {
-    if (const Dense dense = read(first); dense.span.size == size_of(dense.dtype)) {
-      bridge.attr(c10d_known.keep_count)(first, handle);
-    }
-  }
+  if (!options->async_op) return finished_type();
+  nb::object handle = with_pending(handle_type(), result);
+  nb::setattr(handle, nb::handle(known.bridge), bridge);
   return handle;
 }
 
@@ -152,38 +142,30 @@ PyObject* call_c10d_method(PyObject* self, Arguments arguments, Py_ssize_t count
 }  // namespace
 
 nb::object make_c10d_method(std::string_view name, nb::callable general, nb::object bridge,
-                            nb::type_object handle_type, nb::object done) {
+                            nb::type_object handle_type, nb::type_object finished_type) {
   static PyMethodDef function = {
       "c10d_method", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_c10d_method)),
       METH_FASTCALL | METH_KEYWORDS, nullptr};
   const Signature* const signature = std::ranges::find(kSignatures, name, &Signature::method);
-  if (signature == std::end(kSignatures) || !c10d_known.is_profiling ||
-      !c10d_known.graphs_take_pending_work) {
-    return nb::none();
-  }
-  const auto type = signature->options ? OptionsType::find(signature->options) : std::nullopt;
-  if (signature->options && !type) return nb::none();
-  keep_spare_works(handle_type);
-  C10dMethod method{*signature,  type,   nb::borrow(intern(signature->op)),
-                    general,     bridge, bridge.attr("state"),
-                    handle_type, done};
+  if (signature == std::end(kSignatures)) return nb::none();
+  const OptionsClass* const type =
+      signature->options ? options_class_named(signature->options) : nullptr;
+  if (!can_read_c10d_calls(type)) return nb::none();
+  C10dMethod method{*signature,  type,         nb::borrow(intern(signature->op)),
+                    general,     bridge,       bridge.attr("state"),
+                    handle_type, finished_type};
   return checked(PyCFunction_New(&function, nb::cast(std::move(method)).ptr()));
 }
 
 void bind_c10d(nb::module_& module) {
   auto& known = c10d_known;
-  const nb::object torch = nb::module_::import_("torch");
-  load_symbol(torch, known.is_profiling, "_ZN5torch8profiler4impl15profilerEnabledEv");
-  load_symbol(torch, known.graphs_take_pending_work,
-              "_ZN4c10d40allow_inflight_collective_as_graph_inputEv");
   known.bridge = intern("_bridge");
   known.gate = intern("gate");
   known.batch = intern("batch");
-  known.keep_count = intern("keep_count");
   known.opts = intern("opts");
   using M = C10dMethod;
   nb::class_<M>(module, "_C10dMethod",
                 nb::type_slots(kTraversed<M, &M::general, &M::bridge, &M::state, &M::handle_type>));
 }
 
-}  // namespace shm
+}  // namespace commbackend

@@ -5,13 +5,13 @@
 
 #include <string_view>
 
-namespace shm {
+namespace commbackend {
 
 // `NativePath.c10d_method`: see `_core.pyi`.
 nanobind::object make_c10d_method(std::string_view name, nanobind::callable general,
                                   nanobind::object bridge, nanobind::type_object handle_type,
-                                  nanobind::object done);
+                                  nanobind::type_object finished_type);
 
 void bind_c10d(nanobind::module_& module);
 
-}  // namespace shm
+}  // namespace commbackend

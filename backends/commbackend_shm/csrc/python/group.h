@@ -1,19 +1,20 @@
-// `_core.Group`: a communicator as Python holds it. Everything here needs the GIL.
+// `_core.BaseGroup`: a communicator as Python holds it. Each transport binds a subclass, whose
+// constructor builds the transport. Everything here needs the GIL.
 #pragma once
 
-#include "collectives/communicator.h"
+#include "calls/communicator.h"
 #include "python/hooks.h"
 #include "python/ops.h"
 
-namespace shm {
+namespace commbackend {
 
 // How many forks lie between this process and the one that loaded the module.
 inline int fork_depth = 0;
 
 class PyGroup {
  public:
-  // `close` on another thread frees the communicator only once the calls that use it are over.
-  // Even reading a tensor can let that thread run.
+  // Keeps the communicator alive through a call, since another thread may `close` the group
+  // whenever the GIL is released. Even reading a tensor can release it.
   struct Use {
     explicit Use(const PyGroup& group) : group(group) { ++group.uses_; }
     ~Use() {
@@ -22,25 +23,24 @@ class PyGroup {
     const PyGroup& group;
   };
 
-  PyGroup(std::shared_ptr<Mapping> memory, const Config& config, std::shared_ptr<Heap> heap)
-      : config_(config),
-        core_(std::make_unique<Communicator>(std::move(memory), config, std::move(heap))) {}
+  explicit PyGroup(std::unique_ptr<Transport> transport)
+      : config_(transport->config()), core_(std::make_unique<Communicator>(std::move(transport))) {}
   ~PyGroup() { close(); }
 
-  const Config& config() const { return config_; }
+  const GroupConfig& config() const { return config_; }
 
   // A forked child has neither the group's threads nor its memory, and must not touch them.
   bool is_inherited() const { return fork_depth_ != fork_depth; }
-  // Null once it is closed or inherited.
+  // Null once the group is closed, and in a forked child.
   Communicator* core() const { return open_ && !is_inherited() ? core_.get() : nullptr; }
-  // Null too once it has failed.
+  // The same, but also null once the group has failed.
   Communicator* healthy_core() const {
     Communicator* const open = core();
-    return open && open->group.membership().healthy() ? open : nullptr;
+    return open && open->health.healthy() ? open : nullptr;
   }
   void throw_if_unusable() const;
 
-  // Runs `action(communicator, hooks)`.
+  // Runs `action(communicator, hooks)`, which may release the GIL through the hooks.
   template <class Action>
   void with_core(Action action) const {
     if (!core()) [[unlikely]]
@@ -54,12 +54,23 @@ class PyGroup {
     }
   }
 
-  // Runs `action(group, hooks)` in its place in the order of calls.
+  // Runs `action(transport, hooks)` in its place in the order of calls.
   template <class Action>
   void in_order(Action action) const {
     with_core([&](Communicator& core, WaitHooks& hooks) {
-      core.queue.run(hooks, [&](Group& group) { action(group, hooks); });
+      core.queue.run(hooks, [&](Transport& transport) { action(transport, hooks); });
     });
+  }
+
+  // A switched-off collective.
+  void skip(const Call& call) const {
+    in_order([&](Transport& transport, WaitHooks&) {
+      transport.count_skipped_call();
+      call.fill_locally(config_.rank, config_.size());
+    });
+  }
+  void execute(const Call& call) const {
+    in_order([&](Transport& transport, WaitHooks& hooks) { transport.execute(call, hooks); });
   }
 
   // A blocking collective. Returns false if it declines the arguments.
@@ -67,7 +78,7 @@ class PyGroup {
   void close();
 
  private:
-  const Config config_;
+  const GroupConfig config_;
   const int fork_depth_ = fork_depth;
   bool open_ = true;
   mutable int uses_ = 0;
@@ -98,4 +109,4 @@ inline PyMethodDef fast_method(const char* name,
 
 void bind_group(nb::module_& module);
 
-}  // namespace shm
+}  // namespace commbackend

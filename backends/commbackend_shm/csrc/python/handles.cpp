@@ -2,7 +2,7 @@
 
 #include "python/pending.h"
 
-namespace shm {
+namespace commbackend {
 namespace {
 
 nb::handle pending_name() {
@@ -45,4 +45,4 @@ void give_native_wait(nb::handle type) {
       checked(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(type.ptr()), &wait));
 }
 
-}  // namespace shm
+}  // namespace commbackend

@@ -3,7 +3,7 @@
 
 #include "python/objects.h"
 
-namespace shm {
+namespace commbackend {
 
 // Returns `handle`.
 nb::object with_pending(nb::object handle, nb::handle pending);
@@ -15,4 +15,4 @@ nb::object new_handle(nb::handle type, nb::handle pending);
 // the `wait` of its base. `type` must have no subclasses.
 void give_native_wait(nb::handle type);
 
-}  // namespace shm
+}  // namespace commbackend

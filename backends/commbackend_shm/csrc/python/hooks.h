@@ -8,7 +8,7 @@
 
 #include "base/system.h"
 
-namespace shm {
+namespace commbackend {
 
 inline thread_local bool is_worker_thread = false;
 
@@ -37,4 +37,4 @@ class PythonHooks final : public WaitHooks {
   PyThreadState* paused_ = nullptr;
 };
 
-}  // namespace shm
+}  // namespace commbackend

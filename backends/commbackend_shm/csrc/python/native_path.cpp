@@ -5,10 +5,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "calls/block.h"
 #include "python/c10d.h"
 #include "python/handles.h"
 
-namespace shm {
+namespace commbackend {
 
 constexpr const char* kBlockName = "the coalescing block";
 
@@ -17,19 +18,19 @@ nb::object NativePath::run_block(nb::list results, bool async_op) {
   const std::vector<QueuedCall> calls = stop_queuing();
   group.throw_if_unusable();
   const PyGroup::Use use(group);
-  Group& core = group.core()->group;
+  Health& health = group.core()->health;
   const auto job = std::make_shared<Job>();
   job->block.reserve(calls.size());
   nb::list held;
   for (const auto& [op, arguments] : calls) {
     Operands operands;
-    const Reader reader{core, job->block.emplace_back(), operands};
+    const Reader reader{group.config(), job->block.emplace_back(), operands};
     PyObject* const raw[] = {arguments[0].ptr(), arguments[1].ptr(), arguments[2].ptr(),
                              arguments[3].ptr()};
     if (!op->read(reader, raw)) {
-      throw core.membership().blame_one(
-          group.config().rank, std::string("freed or reshaped a tensor of a queued ") + op->name +
-                                   " before its block's end");
+      throw health.blame_one(group.config().rank,
+                             std::string("freed or reshaped a tensor of a queued ") + op->name +
+                                 " before its block's end");
     }
     append_result(results, operands);
     if (async_op && operands.inputs.is_valid()) held.append(operands.inputs);
@@ -37,7 +38,8 @@ nb::object NativePath::run_block(nb::list results, bool async_op) {
   if (async_op && !calls.empty()) {
     return Pending::submit(owner, kBlockName, {nb::tuple(results), held}, job).into_object();
   }
-  group.in_order([&](Group& group, WaitHooks& hooks) { group.execute_block(job->block, hooks); });
+  group.in_order(
+      [&](Transport& transport, WaitHooks& hooks) { execute_block(transport, job->block, hooks); });
   return nb::none();
 }
 
@@ -46,7 +48,7 @@ nb::object Entry::run(Arguments arguments, bool async_op) const try {
   const PyGroup::Use use(path->group);
   return (this->*form)(arguments, async_op);
 } catch (const Failure&) {
-  return {};  // the general path meets it too, and knows how to raise it
+  return {};  // the general path meets the same failure, and raises it properly
 }
 
 nb::object Entry::collective(Arguments arguments, bool async_op) const {
@@ -58,13 +60,13 @@ nb::object Entry::collective(Arguments arguments, bool async_op) const {
   auto job = std::make_shared<Job>();
   Operands operands;
   Communicator& core = *path->group.core();
-  // A skip has its place in the order, and behind a live call it would block.
+  // A skipped call keeps its place in the order, so behind a queued call it would have to block.
   if (off && !core.queue.empty()) return {};
-  if (!op->read({core.group, job->call, operands, off}, arguments)) return {};
+  if (!op->read({path->group.config(), job->call, operands, off}, arguments)) return {};
   if (!off)
     return Pending::submit(path->owner, op->name, std::move(operands), std::move(job))
         .into_object();
-  path->group.in_order([&](Group& group, WaitHooks&) { group.skip(job->call); });
+  path->group.skip(job->call);
   job->end(/*succeeded=*/true);
   return Pending(path->owner, op->name, std::move(operands), std::move(job)).into_object();
 }
@@ -72,7 +74,7 @@ nb::object Entry::collective(Arguments arguments, bool async_op) const {
 bool Entry::enqueue(Arguments arguments) const {
   Call call;
   Operands operands;
-  if (!op->read({path->group.core()->group, call, operands}, arguments)) return false;
+  if (!op->read({path->group.config(), call, operands}, arguments)) return false;
   if (path->queued.empty()) path->queued.reserve(16);
   QueuedCall queued{op, {}};
   for (int index = 0; index < op->arity; ++index) {
@@ -86,7 +88,7 @@ bool Entry::enqueue(Arguments arguments) const {
 
 nb::object Entry::transfer(Arguments arguments, bool async_op) const {
   const PyGroup& group = path->group;
-  const Config& config = group.config();
+  const GroupConfig& config = group.config();
   Message message{is_send, {}, {}, 0, 0, at_most};
   if (path->has_open_blocks() || (off && async_op) || !read_message(config, arguments, message)) {
     return {};
@@ -94,9 +96,8 @@ nb::object Entry::transfer(Arguments arguments, bool async_op) const {
   group.with_core([&](Communicator& core, WaitHooks& hooks) {
     core.queue.settle(message.data, /*writes=*/!is_send, hooks);
     if (async_op || off) return;
-    P2PEngine& engine = core.group.p2p();
-    const auto transfer = engine.start(message, hooks, /*attended=*/true);
-    engine.wait(*transfer, hooks);
+    const auto transfer = core.messenger.start(message, hooks, /*attended=*/true);
+    core.messenger.wait(*transfer, hooks);
     message.peer = transfer->peer;
   });
   if (async_op) return Pending::start(path->owner, message, arguments[0]).into_object();
@@ -131,9 +132,10 @@ nb::object Entry::start_transfers(Arguments arguments, bool) const {
 }
 
 nb::object Entry::batch_isend_irecv(Arguments arguments, bool) const {
-  return start_batch(arguments[0], [&](const Config& config, nb::handle p2p_op, BatchItem& item) {
-    return read_p2p_op(config, p2p_op, arguments[1], item);
-  });
+  return start_batch(arguments[0],
+                     [&](const GroupConfig& config, nb::handle p2p_op, BatchItem& item) {
+                       return read_p2p_op(config, p2p_op, arguments[1], item);
+                     });
 }
 
 nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
@@ -142,7 +144,7 @@ nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
     return Span{reinterpret_cast<byte*>(PyBytes_AS_STRING(bytes)), size_t(Py_SIZE(bytes))};
   };
   const Span own = span_of(arguments[0]);
-  const Config& config = path->group.config();
+  const GroupConfig& config = path->group.config();
   nb::list frames;
   SpanList outputs;
   for (int rank = 0; rank < config.size(); ++rank) {
@@ -152,9 +154,7 @@ nb::object Entry::all_gather_bytes(Arguments arguments, bool) const {
     frames.append(frame);
     outputs.push_back(span_of(frame.ptr()));
   }
-  path->group.in_order([&](Group& group, WaitHooks& hooks) {
-    group.all_gather(Parts(outputs), own, DType::kUInt8, hooks);
-  });
+  path->group.execute(Call::all_gather(std::move(outputs), own, DType::kUInt8));
   return frames;
 }
 
@@ -191,7 +191,7 @@ nb::object make_entry(nb::handle path, std::string_view name, nb::callable gener
   } else if (name == "start_transfers" || name == "all_gather_bytes") {
     entry.form = name == "start_transfers" ? &Entry::start_transfers : &Entry::all_gather_bytes;
     entry.has_async_op = false;
-    entry.arity = 1;
+    entry.arity = name == "start_transfers" ? 1 : 2;
   } else {
     return nb::none();
   }
@@ -222,6 +222,10 @@ void bind_native_path(nb::module_& module) {
            })
       .def("entry", make_entry, "op"_a, "general"_a, "off"_a = false)
       .def_static("c10d_method", make_c10d_method)
+      .def("is_idle",
+           [](const NativePath& self) {
+             return !self.group.core() || self.group.core()->queue.is_idle();
+           })
       .def("drain",
            [](const NativePath& self) {
              self.quietly([](Communicator& core, WaitHooks& hooks) { core.queue.drain(hooks); });
@@ -237,19 +241,26 @@ void bind_native_path(nb::module_& module) {
       .def("wait_for_sends",
            [](const NativePath& self, double seconds) {
              self.quietly([&](Communicator& core, WaitHooks& hooks) {
-               core.group.p2p().wait_for_sends(hooks, deadline_in(seconds));
+               core.messenger.wait_for_sends(hooks, deadline_in(seconds));
              });
            })
       .def("waits",
            [](const NativePath& self) {
              std::vector<std::tuple<std::string, double, std::vector<int>>> waits;
              self.quietly([&](Communicator& core, WaitHooks&) {
-               for (const auto& [call, since, awaited] : core.group.membership().waits().list()) {
+               for (const auto& [call, since, awaited] : core.health.list_waits()) {
                  const std::chrono::duration<double> age = Clock::now() - since;
                  waits.emplace_back(call, age.count(), awaited);
                }
              });
              return waits;
+           })
+      .def("seconds_waited",
+           [](const NativePath& self) {
+             std::chrono::duration<double> total{};
+             self.quietly(
+                 [&](Communicator& core, WaitHooks&) { total = core.health.time_waited(); });
+             return total.count();
            })
       .def("open_block", [](NativePath& self) { self.block_thread = std::this_thread::get_id(); })
       .def("take_block",
@@ -266,4 +277,4 @@ void bind_native_path(nb::module_& module) {
       .def("run_block", &NativePath::run_block);
 }
 
-}  // namespace shm
+}  // namespace commbackend

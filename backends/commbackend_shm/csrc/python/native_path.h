@@ -5,7 +5,7 @@
 
 #include "python/pending.h"
 
-namespace shm {
+namespace commbackend {
 
 struct QueuedCall {
   const CollectiveOp* op;
@@ -44,7 +44,7 @@ struct NativePath {
 
 // The `self` of an entry's function.
 struct Entry {
-  // Null if `function` is anything else.
+  // The entry that `function` calls, or null if it is any other callable.
   static const Entry* behind(nb::handle function);
 
   // A null object if it does not take the call, and a `Pending` for an async one.
@@ -81,4 +81,4 @@ const PyType_Slot kTraversed[] = {
 
 void bind_native_path(nb::module_& module);
 
-}  // namespace shm
+}  // namespace commbackend

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
-namespace shm {
+#include "kernels/kernels.h"
+
+namespace commbackend {
 namespace {
 
 using enum Collective;
 
-constexpr int64_t kLargestTag = INT32_MAX - 2;  // the framework's
+constexpr int64_t kLargestTag = INT32_MAX - 2;  // the same limit as in Python
 
 std::optional<int64_t> integer(PyObject* object, int64_t largest) {
   if (!PyLong_CheckExact(object)) return {};
@@ -16,8 +18,8 @@ std::optional<int64_t> integer(PyObject* object, int64_t largest) {
   return value >= 0 && value <= largest ? std::optional(value) : std::nullopt;
 }
 
-// The group rank that one of the two names.
-std::optional<int> rank_of(const Config& config, PyObject* global, PyObject* relative,
+// The group rank, from whichever of a global rank and a group rank is not None.
+std::optional<int> rank_of(const GroupConfig& config, PyObject* global, PyObject* relative,
                            bool zero_by_default = false) {
   if (relative != Py_None) {
     return global == Py_None ? integer(relative, config.size() - 1) : std::nullopt;
@@ -78,25 +80,22 @@ class Steps {
   enum Side { kOutput, kInput, kInPlace };
 
   Steps(const Reader& reader, Collective collective)
-      : call(reader.call),
-        rank(reader.group.config().rank),
-        size(reader.group.config().size()),
-        reader_(reader) {
+      : call(reader.call), rank(reader.config.rank), size(reader.config.size()), reader_(reader) {
     call.collective = collective;
   }
 
   bool root(PyObject* global, PyObject* relative, bool zero_by_default = false) {
-    const auto found = rank_of(reader_.group.config(), global, relative, zero_by_default);
+    const auto found = rank_of(reader_.config, global, relative, zero_by_default);
     call.root = found.value_or(kEveryRank);
     return found.has_value();
   }
   bool is_root() const { return call.root == rank; }
 
-  // It comes after a tensor.
+  // A tensor must have been read first, since the op has to suit its dtype.
   bool reduce_op(PyObject* op) {
     const auto code = reduce_op_of(op);
     call.op = code.value_or(ReduceOp::kSum);
-    return code && reader_.group.can_reduce(call.dtype, *code);
+    return code && baseline_kernels.reducer(call.dtype, *code);
   }
 
   // Every tensor of a call has one dtype.
@@ -151,10 +150,10 @@ class Steps {
     return is_root() ? per_rank(side, tensors, own, /*all_alike=*/true) : is_absent(tensors);
   }
 
-  // `one` is apart from the parts, or is this rank's own part in place.
+  // Whether `one` overlaps none of the parts, or else is this rank's own part, used in place.
   bool is_safe(const SpanList& parts, Side side, Span one) const {
     if (!parts.size()) return true;
-    const Span own = reader_.group.parts_of(parts)[rank];
+    const Span own = parts.parts(size)[rank];
     if (own.data != one.data) return are_apart(call.outputs, call.inputs);
     if (side == kOutput) return are_apart(parts, {});
     const auto touches = [&](Span part) { return part.overlaps(one); };
@@ -314,13 +313,13 @@ bool all_to_all_single(const Reader& reader, Arguments args) {
   const auto out = steps.look_at(args[0], true), in = steps.look_at(args[1], true);
   if (!out || !in || out.span.overlaps(in.span) || !split(out, args[2], steps.size, call.outputs) ||
       !split(in, args[3], steps.size, call.inputs) ||
-      reader.group.parts_of(call.outputs)[steps.rank].size !=
-          reader.group.parts_of(call.inputs)[steps.rank].size) {
+      call.outputs.parts(steps.size)[steps.rank].size !=
+          call.inputs.parts(steps.size)[steps.rank].size) {
     return false;
   }
   steps.hold(kOutput, args[0]);
   steps.hold(kInput, args[1]);
-  if (reader.off) {  // it leaves what fits of the whole input, however that is split
+  if (reader.off) {  // a skipped call copies what fits of the whole input, ignoring the splits
     call.outputs = call.inputs = {};
     steps.add(kOutput, out.span);
     steps.add(kInput, in.span);
@@ -354,7 +353,7 @@ const CollectiveOp* find_collective(std::string_view name) {
   return op == std::end(kCollectives) ? nullptr : op;
 }
 
-bool read_message(const Config& config, Arguments args, Message& message) {
+bool read_message(const GroupConfig& config, Arguments args, Message& message) {
   const auto dense = read(args[0]);
   const auto tag = integer(args[1], kLargestTag);
   const bool any = !message.is_send && args[2] == Py_None && args[3] == Py_None;
@@ -368,7 +367,7 @@ bool read_message(const Config& config, Arguments args, Message& message) {
   return true;
 }
 
-bool read_transfer(const Config& config, nb::handle tuple, BatchItem& item) {
+bool read_transfer(const GroupConfig& config, nb::handle tuple, BatchItem& item) {
   if (!PyTuple_CheckExact(tuple.ptr()) || Py_SIZE(tuple.ptr()) != 5) return false;
   const Arguments fields = PySequence_Fast_ITEMS(tuple.ptr());
   const auto op = nb::cast<std::string_view>(nb::handle(fields[0]));
@@ -376,7 +375,7 @@ bool read_transfer(const Config& config, nb::handle tuple, BatchItem& item) {
   return read_message(config, fields + 1, item.message);
 }
 
-bool read_p2p_op(const Config& config, nb::handle p2p_op, nb::handle group, BatchItem& item) {
+bool read_p2p_op(const GroupConfig& config, nb::handle p2p_op, nb::handle group, BatchItem& item) {
   static PyObject *const op = intern("op"), *const name = intern("__name__"),
                          *const group_key = intern("group");
   static PyObject* const keys[] = {intern("tensor"), intern("tag"), intern("peer"),
@@ -395,4 +394,4 @@ bool read_p2p_op(const Config& config, nb::handle p2p_op, nb::handle group, Batc
   return read_message(config, fields, item.message);
 }
 
-}  // namespace shm
+}  // namespace commbackend

@@ -1,15 +1,17 @@
 // The ops of the native path, and how each reads its raw arguments.
 //
-// A reader takes only what the framework's checks would, and makes of it the very exchange that the
-// framework would ask the primitives for. It declines anything else, without an error.
+// A reader accepts only arguments that would pass the checks in Python, and makes the same `Call`
+// of them that the general path would. It declines anything else, without an error.
 #pragma once
 
 #include <string_view>
 
-#include "collectives/group.h"
-#include "python/objects.h"
+#include "calls/call.h"
+#include "calls/config.h"
+#include "calls/messenger.h"
+#include "python/torch_abi.h"
 
-namespace shm {
+namespace commbackend {
 
 using Arguments = PyObject* const*;
 
@@ -19,7 +21,7 @@ struct Operands {
 };
 
 struct Reader {
-  const Group& group;
+  const GroupConfig& config;
   Call& call;
   Operands& operands;
   bool off = false;
@@ -35,7 +37,7 @@ struct CollectiveOp {
 const CollectiveOp* find_collective(std::string_view name);
 
 // Reads (tensor, tag, global peer, group peer) into a message whose `is_send` is set.
-bool read_message(const Config& config, Arguments arguments, Message& message);
+bool read_message(const GroupConfig& config, Arguments arguments, Message& message);
 
 // One send or receive of a batch.
 struct BatchItem {
@@ -43,8 +45,8 @@ struct BatchItem {
   nb::object tensor;
 };
 // From a tuple of the op and its arguments. Returns false to decline.
-bool read_transfer(const Config& config, nb::handle tuple, BatchItem& item);
+bool read_transfer(const GroupConfig& config, nb::handle tuple, BatchItem& item);
 // The same from a P2POp, if it names `group` or none.
-bool read_p2p_op(const Config& config, nb::handle p2p_op, nb::handle group, BatchItem& item);
+bool read_p2p_op(const GroupConfig& config, nb::handle p2p_op, nb::handle group, BatchItem& item);
 
-}  // namespace shm
+}  // namespace commbackend

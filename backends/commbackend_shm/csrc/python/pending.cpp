@@ -4,12 +4,10 @@
 
 #include <algorithm>
 
-#include "python/libtorch.h"
-
-namespace shm {
+namespace commbackend {
 namespace {
 
-// A request whose `Pending` has gone.
+// A request that is still running although Python has dropped its `Pending`.
 struct Orphan {
   std::shared_ptr<Request> request;
   Operands operands;
@@ -20,19 +18,28 @@ struct Orphan {
 std::vector<Orphan>& orphans = *new std::vector<Orphan>;
 std::atomic<bool> some_orphan_ended = false;
 
-// The core's threads never take the GIL. The main thread may be slow to answer, so starting a
-// request releases the orphans too.
+// The core's threads never take the GIL, so they ask the main thread to release the tensors. It may
+// be slow to do so, which is why starting a request releases them too.
 void on_orphan_end() {
   if (some_orphan_ended.exchange(true) || !Py_IsInitialized()) return;
   Py_AddPendingCall([](void*) { return release_ended_operands(), 0; }, nullptr);
 }
 
-int (*current_graph_task)(), (*torch_threads)();
+PyObject *pin_tensor, *torch_threads;
 
-Cores cores_left(const Config& config) {
-  if (!torch_threads || config.cores >= torch_threads() + 1) return Cores::kSpare;
-  const bool in_backward_pass = current_graph_task && current_graph_task() != -1;
-  return in_backward_pass ? Cores::kTakenUntilWait : Cores::kTaken;
+// `tensors` is a tensor, a tuple or list of the same, or null.
+void pin_each(nb::handle tensors, Pins& pins) {
+  if (!tensors.is_valid()) return;
+  if (PyTuple_CheckExact(tensors.ptr()) || PyList_CheckExact(tensors.ptr())) {
+    for (const nb::handle each : tensors) pin_each(each, pins);
+  } else {
+    pins.push_back(checked(PyObject_CallOneArg(pin_tensor, tensors.ptr())));
+  }
+}
+
+Cores cores_left(const GroupConfig& config) {
+  if (config.cores >= nb::cast<int>(nb::handle(torch_threads)()) + 1) return Cores::kSpare;
+  return is_in_backward_pass() ? Cores::kTakenUntilWait : Cores::kTaken;
 }
 
 PyObject* wait(PyObject* self, Arguments arguments, Py_ssize_t count) {
@@ -74,7 +81,7 @@ Pending::~Pending() {
 Pending Pending::submit(nb::handle group, const char* name, Operands operands,
                         std::shared_ptr<Job> job) {
   nb::inst_ptr<PyGroup>(group)->with_core([&](Communicator& core, WaitHooks&) {
-    core.queue.submit(job, cores_left(core.group.config()));
+    core.queue.submit(job, cores_left(core.transport->config()));
   });
   Pending pending(group, name, std::move(operands), std::move(job));
   pending.pin();
@@ -84,19 +91,20 @@ Pending Pending::submit(nb::handle group, const char* name, Operands operands,
 Pending Pending::start(nb::handle group, const Message& message, nb::handle tensor) {
   Pending pending(group, message.is_send ? "isend" : "irecv", {nb::borrow(tensor), {}});
   pending.is_transfer_ = true;
+  if (message.peer != kAnySource) pending.peer_ = message.peer;
   pending.group().with_core([&](Communicator& core, WaitHooks& hooks) {
-    core.group.p2p().set_cores(cores_left(core.group.config()));
-    pending.request_ = core.group.p2p().start(message, hooks);
+    core.messenger.set_cores(cores_left(core.transport->config()));
+    pending.request_ = core.messenger.start(message, hooks);
   });
   pending.pin();
   return pending;
 }
 
-// It comes after the start, so that it passes while the peer's answer is on its way.
+// Pinning comes after the start, so that it overlaps with the wait for the peer's answer.
 void Pending::pin() {
   if (!request_->ended()) {
-    pins_.add(operands_.outputs);
-    pins_.add(operands_.inputs);
+    pin_each(operands_.outputs, pins_);
+    pin_each(operands_.inputs, pins_);
   }
   release_ended_operands();
 }
@@ -115,12 +123,12 @@ nb::list Pending::result() const {
   return tensors;
 }
 
-// Runs `action(whoever moves the request, request, hooks)`.
+// Runs `action(the queue or the messenger, request, hooks)`, which says whether the request ended.
 template <class Action>
 bool Pending::with_request(Action action) const {
   bool answer;
   group().with_core([&](Communicator& core, WaitHooks& hooks) {
-    answer = is_transfer_ ? action(core.group.p2p(), static_cast<Transfer&>(*request_), hooks)
+    answer = is_transfer_ ? action(core.messenger, static_cast<Transfer&>(*request_), hooks)
                           : action(core.queue, static_cast<Job&>(*request_), hooks);
   });
   if (answer) pins_.clear();
@@ -155,19 +163,13 @@ std::optional<int> Pending::sender() const {
 }
 
 void bind_pending(nb::module_& module) {
-  const nb::object torch = nb::module_::import_("torch");
-  Pins::look_up(torch);
-  load_symbol(torch, current_graph_task, "_ZN5torch8autograd25get_current_graph_task_idEv");
-  load_symbol(torch, torch_threads, "_ZN2at15get_num_threadsEv");
-  nb::class_<Pins>(module, "Pin").def("__init__", [](Pins* self, nb::handle tensor) {
-    Pins pins;
-    pins.add(tensor);
-    new (self) Pins(std::move(pins));
-  });
+  pin_tensor = keep(nb::module_::import_("commbackend._base.pins").attr("pin"));
+  torch_threads = keep(nb::module_::import_("torch").attr("get_num_threads"));
   static PyMethodDef methods[] = {fast_method("wait", wait), {}};
   const PyType_Slot slots[] = {{Py_tp_methods, methods}, {}};
   nb::class_<Pending>(module, "Pending", nb::type_slots(slots))
       .def_prop_ro("name", &Pending::name)
+      .def_prop_ro("group_peer", &Pending::peer)
       .def_prop_ro("group_source", &Pending::sender)
       .def_prop_ro("source",
                    [](const Pending& self) {
@@ -179,4 +181,4 @@ void bind_pending(nb::module_& module) {
       .def("done", &Pending::done);
 }
 
-}  // namespace shm
+}  // namespace commbackend

@@ -2,13 +2,15 @@
 #pragma once
 
 #include "python/group.h"
-#include "python/pins.h"
 
-namespace shm {
+namespace commbackend {
+
+// What `commbackend._base.pins.pin` has given for each of a request's tensors.
+using Pins = std::vector<nb::object>;
 
 class Pending {
  public:
-  // `group` is a `_core.Group`.
+  // `group` is a `_core.BaseGroup`.
   Pending(nb::handle group, const char* name, Operands operands, std::shared_ptr<Job> job = {})
       : group_(nb::borrow(group)),
         name_(name),
@@ -31,6 +33,8 @@ class Pending {
   bool has_succeeded() const { return request_->succeeded(); }
   // The group rank of a finished receive's sender.
   std::optional<int> sender() const;
+  // The group rank that a transfer names, if it names one.
+  std::optional<int> peer() const { return peer_; }
   const PyGroup& group() const { return *nb::inst_ptr<PyGroup>(group_); }
 
  private:
@@ -43,6 +47,7 @@ class Pending {
   Operands operands_;
   std::shared_ptr<Request> request_;
   bool is_transfer_ = false;
+  std::optional<int> peer_;
   mutable Pins pins_;  // until the request is seen to have ended
 };
 
@@ -54,4 +59,4 @@ void release_ended_operands();
 
 void bind_pending(nb::module_& module);
 
-}  // namespace shm
+}  // namespace commbackend

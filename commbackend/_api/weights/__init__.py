@@ -1,0 +1,1 @@
+"""Sends a state dict into other ranks' own tensors, and after the first time only what changed."""
