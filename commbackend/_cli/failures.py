@@ -21,13 +21,22 @@ class Failure(NamedTuple):
     is_unprompted: bool
 
     @property
+    def was_stopped_while_exiting(self) -> bool:
+        """Its code is then the launcher's own signal, and says nothing of the failure."""
+        return self.note is not None and self.code < 0 and not self.is_unprompted
+
+    @property
     def exit_status(self) -> int:
+        if self.was_stopped_while_exiting:
+            return 1
         return self.code if self.code > 0 else 128 - self.code
 
     def describe(self) -> str:
         if self.note and self.note.exception:
             where = self.note.where and f", at {self.note.where},"
             return f"rank {self.rank}{where} raised {self.note.exception}"
+        if self.was_stopped_while_exiting:
+            return f"rank {self.rank} had begun to exit, and was stopped before it gave a status"
         if self.code > 0:
             return f"rank {self.rank} exited with status {self.code}"
         return f"rank {self.rank} died: {signal.strsignal(-self.code)}"
@@ -47,10 +56,11 @@ def first_of(failures: Sequence[Failure]) -> Failure:
 
     def order(failure: Failure) -> tuple[int, float]:
         if note := failure.note:
-            return (1 if note.lost_peers is None else 2), note.time
+            may_have_finished = failure.was_stopped_while_exiting and not note.exception
+            return (3 if note.lost_peers is not None else 2 if may_have_finished else 1), note.time
         # With no note it was killed outright, perhaps by the launcher.
         was_lost = failure.rank in blamed and failure.code != -signal.SIGTERM
-        return (0, -was_lost) if failure.is_unprompted or was_lost else (3, math.inf)
+        return (0, -was_lost) if failure.is_unprompted or was_lost else (4, math.inf)
 
     return min(failures, key=order)
 

@@ -86,10 +86,26 @@ def raised(rank, time, lost=None, first=False):
         [raised(0, 1), killed(2, signal.SIGSEGV, first=True)],
         [killed(0, signal.SIGTERM), killed(2, signal.SIGTERM, first=True)],
         [raised(0, 1, lost=[2], first=True), Failure(2, 7, ExitNote(2), False)],
+        [raised(0, 1, lost=[2], first=True), Failure(2, -signal.SIGTERM, ExitNote(2), False)],
+        [Failure(0, -signal.SIGTERM, ExitNote(1), False), raised(2, 2, first=True)],
     ],
 )
 def test_the_cause_comes_before_the_reactions_and_the_launchers_own_kills(failures):
     assert first_of([Failure.decode(each.encode()) for each in failures]).rank == 2
+
+
+@pytest.mark.parametrize(
+    ("note", "is_unprompted", "status", "text"),
+    [
+        (ExitNote(1, "Error"), False, 1, "rank 2 raised Error"),
+        (ExitNote(1), False, 1, "rank 2 had begun to exit"),
+        (ExitNote(1), True, 143, "rank 2 died: Terminated"),
+        (None, True, 143, "rank 2 died: Terminated"),
+    ],
+)
+def test_the_launchers_own_signal_is_not_the_jobs_status(note, is_unprompted, status, text):
+    failure = Failure(2, -signal.SIGTERM, note, is_unprompted)
+    assert (failure.exit_status, failure.describe()[: len(text)]) == (status, text)
 
 
 @pytest.mark.programs
@@ -97,7 +113,7 @@ def test_the_last_line_names_the_rank_that_raised_though_it_exits_last(start):
     script = """
         import atexit, time
         import torch, commbackend as cb
-        atexit.register(time.sleep, 2 * (__import__("os").environ["RANK"] == "2"))
+        atexit.register(time.sleep, 60 * (__import__("os").environ["RANK"] == "2"))
         cb.init()
         if cb.get_rank() == 2:
             raise ValueError("a bad batch")
