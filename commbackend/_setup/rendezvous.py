@@ -105,7 +105,11 @@ def find_link(address: InitMethod, rank: int, wait: float, timeout: float) -> St
             return store
         if key not in _stores:
             # A killed rank 0 keeps its port for a moment after its peers have seen it die.
-            poll(lambda: not _is_listening(host, int(port)), _CONNECT_SECONDS)
+            if not poll(lambda: not _is_listening(host, int(port)), _CONNECT_SECONDS):
+                raise ConfigError(
+                    f"{address} is taken, by another program or by a job's own store; "
+                    "give the link a free port"
+                )
             _stores[key] = tcp_store.serve(host, int(port), timeout)
     return _stores[key]
 

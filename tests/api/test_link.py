@@ -124,6 +124,16 @@ def test_mistakes_are_named(monkeypatch):
             cb.open_link("feed", address, rank=rank, size=2, wait="10ms")
 
 
+def test_the_port_of_the_launchers_store_is_refused(processes):
+    def process():
+        address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+        with pytest.raises(cb.ConfigError, match=f"link 'feed': {address} is taken"):
+            cb.open_link("feed", address, rank=0, size=2)
+
+    (outcome,) = processes(process, 1, env={"TORCHELASTIC_USE_AGENT_STORE": "True"})
+    assert outcome.returned, outcome.traceback
+
+
 @pytest.mark.slow
 def test_the_example_feeds_a_real_model_to_a_job_that_is_restarted():
     example = Path(__file__).parents[2] / "examples" / "feed_an_inference_job.py"
