@@ -35,12 +35,18 @@ def default_bridge() -> Bridge | None:
     return bridge if bridge and bridge.holders is not None else None
 
 
+def declare_devices(world: Backend) -> None:
+    """Before there is a world, torch can only be told which devices there might be.
+
+    ShardedTensor, for one, puts its buffers on any accelerator that is listed.
+    """
+    dist.Backend.backend_capability[NAME] = [*dict.fromkeys(("cpu", *world.device_types))]
+
+
 def as_default(bridge: Bridge, holders: set[str]) -> Bridge:
     """Makes it that of torch's default group, on which these inits have been called."""
     bridge.holders = holders
-    # Until now torch could only be told which devices there might be. ShardedTensor, for one, puts
-    # its buffers on any accelerator that is listed here.
-    dist.Backend.backend_capability[NAME] = [*dict.fromkeys(("cpu", *bridge.backend.device_types))]
+    declare_devices(bridge.backend)
     if state_of(bridge.backend).session.world is bridge.backend:
         end_with_torch(bridge.backend)
     # At exit each group is destroyed once, and that must end the world for both APIs.

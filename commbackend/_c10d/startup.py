@@ -14,7 +14,7 @@ from .._group.backend import Backend
 from .._group.state import state_of
 from .bridge import NAME, Bridge
 from .creation import create
-from .sharing import OURS, TORCH, default_bridge
+from .sharing import OURS, TORCH, declare_devices, default_bridge
 
 
 def start_torch(world: Backend) -> None:
@@ -27,7 +27,7 @@ def start_torch(world: Backend) -> None:
         return
     if NAME not in dist.Backend.backend_list:  # torch was told not to load its plugins
         dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu"])
-        dist.Backend.backend_capability[NAME] = [*dict.fromkeys(("cpu", *world.device_types))]
+        declare_devices(world)
     excepthook = sys.excepthook
     dist.init_process_group(
         NAME,
