@@ -25,7 +25,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
-from faults import LONG_SECONDS, MOST_RANKS, Plan, live
+from faults import BACKENDS, LONG_SECONDS, MOST_RANKS, Plan, live
 from tqdm import tqdm
 
 import commbackend as cb
@@ -68,14 +68,14 @@ def leftovers():
         except OSError:
             continue
     names += [line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd" in line]
-    return [name for name in names if "commbackend" in name or name.startswith("shm-")]
+    return [name for name in names if "commbackend" in name or name.startswith(("shm-", "ucx-"))]
 
 
-def run_seat(seeds):
+def run_seat(plans):
     """One of a job's processes: the first forks the victims. It returns its part of each fault."""
     prepare()
     seat, store, parts = int(os.environ["RANK"]), connect(), []
-    for plan in map(Plan.draw, seeds):
+    for plan in plans:
         keys, part = [f"done/{plan.seed}/{each}" for each in range(MOST_RANKS)], None
         signal.alarm(HANG_SECONDS)
         try:
@@ -125,19 +125,19 @@ def judge(plan, parts):
     return None if is_named or plan.may_time_out else "the victim was not named"
 
 
-def run_job(seeds):
+def run_job(plans):
     """Prints each failure. It counts those, and by backend the results that were checked."""
     counts, files = collections.Counter(), set(Path("/dev/shm").iterdir())
+    seeds = range(plans[0].seed, plans[-1].seed + 1)
     with tempfile.TemporaryDirectory() as folder:
         how = {"env": {"TMPDIR": folder}, "stop_on_failure": True, "finalize": seeds[0] % 7 == 0}
-        outcomes = launch(run_seat, MOST_RANKS, (seeds,), timeout="1h", **how)
+        outcomes = launch(run_seat, MOST_RANKS, (plans,), timeout="1h", **how)
         left = [*os.listdir(folder), *set(Path("/dev/shm").iterdir()) - files]
     if left or any(outcome.exit_code != 0 for outcome in outcomes):
         story = [f"rank {o.rank}: {o.exit_code}\n{o.traceback}{o.stacks}" for o in outcomes]
         print(f"seeds {seeds}: a survivor was lost, or left {left}", *story, sep="\n", flush=True)
         return collections.Counter(failures=len(seeds))
-    for seed, *parts in zip(seeds, *(outcome.value for outcome in outcomes), strict=True):
-        plan = Plan.draw(seed)
+    for plan, *parts in zip(plans, *(outcome.value for outcome in outcomes), strict=True):
         if problem := judge(plan, parts):
             print(f"{problem}: {plan}", *map(json.dumps, parts), sep="\n  ", flush=True)
             counts["failures"] += 1
@@ -145,9 +145,10 @@ def run_job(seeds):
     return counts
 
 
-def run_faults(seeds, jobs):
-    step = min(FAULTS_PER_JOB, -(-len(seeds) // jobs))
-    batches = [seeds[start : start + step] for start in range(0, len(seeds), step)]
+def run_faults(seeds, jobs, backend=None):
+    plans = [Plan.draw(seed, backend) for seed in seeds]
+    step = min(FAULTS_PER_JOB, -(-len(plans) // jobs))
+    batches = [plans[start : start + step] for start in range(0, len(plans), step)]
     with ThreadPoolExecutor(jobs) as pool:
         counts = tqdm(pool.map(run_job, batches), total=len(batches), disable=None)
         return sum(counts, collections.Counter())
@@ -158,9 +159,10 @@ def main():
     parser.add_argument("faults", type=int)
     parser.add_argument("first_seed", type=int, nargs="?", default=0)
     parser.add_argument("--jobs", type=int, default=10, help="at once, since they mostly wait")
+    parser.add_argument("--backend", choices=sorted(set(BACKENDS)), help="(default: each in turn)")
     options = parser.parse_args()
     start, seeds = time.monotonic(), range(options.first_seed, options.first_seed + options.faults)
-    counts = run_faults(seeds, options.jobs)
+    counts = run_faults(seeds, options.jobs, options.backend)
     failures, minutes = counts.pop("failures", 0), (time.monotonic() - start) / 60
     print(f"{len(seeds)} faults in {minutes:.1f} min, {failures} failed. Checked: {dict(counts)}")
     return bool(failures)

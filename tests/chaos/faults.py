@@ -44,8 +44,8 @@ class Plan:
     options: str
 
     @classmethod
-    def draw(cls, seed):
-        rng, backend = random.Random(seed), BACKENDS[seed % len(BACKENDS)]
+    def draw(cls, seed, backend=None):
+        rng, backend = random.Random(seed), backend or BACKENDS[seed % len(BACKENDS)]
         size, fault, in_set_up = (
             rng.choice(SIZES),
             FAULTS[seed % len(FAULTS)],
