@@ -20,7 +20,9 @@ def names():
     return gathered
 
 
-@pytest.mark.parametrize("start", ["shm", pytest.param("gloo", marks=pytest.mark.slow), "torch"])
+@pytest.mark.parametrize(
+    "start", ["shm", "ucx", pytest.param("gloo", marks=pytest.mark.slow), "torch"]
+)
 def test_a_replacement_takes_the_place_of_rank_0(processes, start):
     def process():
         name = int(os.environ["RANK"])
@@ -46,7 +48,7 @@ def test_a_replacement_takes_the_place_of_rank_0(processes, start):
         return world.get_backend(), world.rank, total.item(), names()
 
     outcomes = processes(process, 4, wait_for=[1, 2, 3])[1:]
-    backend = "gloo" if start == "gloo" else "shm"
+    backend = "shm" if start == "torch" else start
     assert [o.value or o.traceback for o in outcomes] == [
         (backend, rank, 6, [1, 2, 3]) for rank in range(3)
     ]

@@ -28,6 +28,7 @@ def members(group, name):
     return names.tolist()
 
 
+@pytest.mark.parametrize("backend", ["shm", "ucx", "gloo"])
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_shrunk_world_is_numbered_afresh(processes, backend, victim):
     def rank():

@@ -17,5 +17,5 @@ for source in dist/*.tar.gz dist/*.whl "git+file://$root"; do
   echo "$packages" >"$(env/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/torch.pth"
   env/bin/pip install --quiet --ignore-installed --no-deps "$source"
   env/bin/python -c 'import commbackend_shm._core as core, sys; assert core.__file__.startswith(sys.prefix)'
-  env/bin/commbackend bench shm -e 1K
+  env/bin/commbackend bench shm ucx -e 1K
 done

@@ -75,12 +75,23 @@ def failure_of(spec):
     return job
 
 
-def one_message(results):
-    """And the ranks that it blames. Every rank must have raised it in time."""
+def one_message(results, limit=40):
+    """And the ranks that it blames. The default limit leaves time for a busy machine."""
     assert len({result[:2] for result in results}) == 1, results
-    # An idle machine needs about 10 s. This only tells that from a wait for a timeout.
-    assert max(seconds for *_, seconds in results) < 40, results
+    assert max(seconds for *_, seconds in results) < limit, results
     return results[0][:2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("admitted", "spec"),
+    [(STORE_PORT, "auto"), (f"{STORE_PORT}, 24032-24063", "auto(ports=24000-24063)")],
+    ids=["the search fails", "the transport fails"],
+)
+def test_every_rank_raises_within_fifteen_seconds(admitted, spec):
+    with routed_hosts(2) as network:
+        network.admit_only(admitted)
+        one_message(network.run([0, 0, 1, 1], failure_of(spec)), limit=15)
 
 
 def test_a_firewall_that_admits_only_the_store():

@@ -228,6 +228,27 @@ def test_an_interrupted_rank_is_named_on_both_hosts(processes, call):
     values(processes(rank, 4))
 
 
+def test_abort_wakes_a_blocked_thread_and_is_named_on_both_hosts(processes):
+    calls = [
+        lambda group: group.barrier(),
+        lambda group: group.all_reduce(torch.ones(LARGE)),
+        lambda group: group.recv(torch.ones(1), 0),
+        lambda group: group.recv(torch.ones(1), 2),
+        lambda group: group.recv(torch.ones(1)),
+    ]
+
+    def rank():
+        world = join(TWO_AND_TWO)
+        for call in calls:
+            group = world.new_group()
+            if world.rank == 3:
+                once_blocked(group, group.abort)
+            with pytest.raises(cb.CommError, match="rank 3 called abort"):
+                call(group) if world.rank == 3 else group.recv(torch.ones(1), 3)
+
+    values(processes(rank, 4))
+
+
 def test_a_rank_that_left_fails_only_the_receives_that_need_it(processes):
     def rank():
         world = join(INTERLEAVED)
