@@ -94,6 +94,11 @@ def run_job(
     ]
 
 
+def medians(rounds: Sequence[Sequence[Result]]) -> list[Result]:
+    """For each case, the round with the median time."""
+    return [sorted(case)[len(case) // 2] for case in zip(*rounds, strict=True)]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -108,6 +113,7 @@ def parse_arguments() -> argparse.Namespace:
         help="(default: 64 1MiB 16MiB)",
     )
     add("--batches", type=parse_count, default=5, help="of which the median counts (default: 5)")
+    add("--rounds", type=parse_count, default=3, help="of the backends in turn (default: 3)")
     add("--rate", help="of each host's link, such as 1gbit (default: no limit)")
     arguments = parser.parse_args()
     known = all_forms()
@@ -135,9 +141,14 @@ def main() -> None:
         for size in ([0] if form in _UNSIZED else arguments.sizes)
     ]
     method = Method(warmup=1, batches=arguments.batches)
-    gloo = run_job(layout, GLOO, cases, method, arguments.rate)
+    specs = [GLOO, *arguments.backends]
+    rounds = [
+        {spec: run_job(layout, spec, cases, method, arguments.rate) for spec in specs}
+        for _ in range(arguments.rounds)
+    ]
+    gloo = medians([each[GLOO] for each in rounds])
     for spec in arguments.backends:
-        ours = run_job(layout, spec, cases, method, arguments.rate)
+        ours = medians([each[spec] for each in rounds])
         leads = [theirs.seconds / own.seconds for own, theirs in zip(ours, gloo, strict=True)]
         rows = [
             [
