@@ -1,9 +1,12 @@
 // Sends and receives. They are not ordered with the collectives, so a pending one blocks nothing.
 #pragma once
 
+#include <algorithm>
+#include <functional>
 #include <memory>
 
 #include "base/types.h"
+#include "calls/health.h"
 #include "calls/request.h"
 
 namespace commbackend {
@@ -39,6 +42,25 @@ struct Message {
     return at_most ? sent_bytes <= data.size : sent_bytes == data.size && sent_dtype == dtype;
   }
 };
+
+// The ranks that a send or receive may be waiting for.
+inline std::vector<int> awaited_peers(const Message& message, const GroupConfig& config) {
+  if (message.peer != kAnySource) return {message.peer};
+  std::vector<int> others;
+  for (int rank = 0; rank < config.size(); ++rank) {
+    if (rank != config.rank) others.push_back(rank);
+  }
+  return others;
+}
+
+// Those of the awaited ranks that are gone, if the transfer must fail for that. Otherwise none.
+template <class IsGone>
+std::vector<int> lost_peers(std::vector<int> awaited, const Health& health, IsGone is_gone) {
+  const bool all_are_gone = !std::erase_if(awaited, std::not_fn(is_gone));
+  // A rank that died could have been the sender. One that left had finished sending.
+  const auto has_died = [&](int rank) { return health.has_died(rank); };
+  return all_are_gone || std::ranges::any_of(awaited, has_died) ? awaited : std::vector<int>();
+}
 
 // A send or receive that has started. A transport derives from it to add its own state. Before a
 // receive ends, `peer` becomes its sender and `data` shrinks to what was sent.
@@ -80,6 +102,12 @@ class Messenger {
 
  protected:
   ~Messenger() = default;
+
+  void wait_for_sends_among(const auto& transfers, WaitHooks& hooks, Clock::time_point deadline) {
+    for (const auto& transfer : transfers) {
+      if (transfer->is_send) wait(*transfer, hooks, deadline);
+    }
+  }
 };
 
 }  // namespace commbackend

@@ -117,7 +117,8 @@ bool HybridMessenger::wait_for_claim(HybridTransfer& receive, WaitHooks& hooks, 
   const auto since = Clock::now();
   const std::string what = describe(receive.as_started);
   Waits::Listing listing(health_.waits());
-  listing.update({what, since, other_ranks()});
+  const std::vector<int> senders = awaited_peers(receive.as_started, config_);
+  listing.update({what, since, senders});
   network_.worker()->hurry();
   while (!receive.is_claimed()) {
     if (is_late()) return false;
@@ -126,7 +127,7 @@ bool HybridMessenger::wait_for_claim(HybridTransfer& receive, WaitHooks& hooks, 
     if (receive.is_claimed()) break;
     if (deadline && hooks.interrupted()) throw Interrupted();
     if (!deadline && Clock::now() - since > health_.timeout()) {
-      health_.time_out(what, other_ranks());
+      health_.time_out(what, senders);
     }
     try {
       if (!deadline) health_.throw_if_interrupted(what, hooks);
@@ -141,17 +142,15 @@ bool HybridMessenger::wait_for_claim(HybridTransfer& receive, WaitHooks& hooks, 
 
 // Fails the group if the sender may be gone. If the group has failed, the receive gets claimed.
 void HybridMessenger::check_senders(HybridTransfer& receive) {
-  std::vector<int> gone = other_ranks();
-  const size_t senders = gone.size();
-  if (const std::lock_guard lock(*network_.worker()); health_.healthy()) {
-    std::erase_if(gone, [&](int rank) { return !network_.links().is_gone(rank); });
-  }
-  // A rank that died could have been the sender. One that left had finished sending.
-  const bool is_lost = (senders && gone.size() == senders) ||
-                       std::ranges::any_of(gone, [&](int rank) { return health_.has_died(rank); });
+  const auto is_gone = [&](int rank) {
+    const std::lock_guard lock(*network_.worker());
+    return !health_.healthy() || network_.links().is_gone(rank);
+  };
+  const std::vector<int> lost =
+      lost_peers(awaited_peers(receive.as_started, config_), health_, is_gone);
   nearby_.make_progress();  // a neighbour may have left its last message behind
-  if (!is_lost || receive.is_claimed()) return;
-  health_.lose(describe(receive.as_started), gone);
+  if (lost.empty() || receive.is_claimed()) return;
+  health_.lose(describe(receive.as_started), lost);
   nearby_.make_progress();
 }
 
@@ -170,12 +169,6 @@ bool HybridMessenger::poll(Transfer& started) {
 void HybridMessenger::wait_for_sends(WaitHooks& hooks, Clock::time_point deadline) {
   nearby_.wait_for_sends(hooks, deadline);
   network_.messenger().wait_for_sends(hooks, deadline);
-}
-
-std::vector<int> HybridMessenger::other_ranks() const {
-  std::vector<int> ranks = hosts_.everyone();
-  std::erase(ranks, config_.rank);
-  return ranks;
 }
 
 }  // namespace commbackend::hybrid

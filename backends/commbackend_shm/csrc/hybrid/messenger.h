@@ -34,7 +34,6 @@ class HybridMessenger final : public Messenger {
   bool wait_for_part(HybridTransfer& transfer, WaitHooks& hooks, Deadline deadline);
   bool wait_for_claim(HybridTransfer& receive, WaitHooks& hooks, Deadline deadline);
   void check_senders(HybridTransfer& receive);
-  std::vector<int> other_ranks() const;
 
   shm::ShmMessenger& nearby_;
   ucx::UcxTransport& network_;

@@ -161,9 +161,9 @@ bool UcxMessenger::wait(Transfer& started, WaitHooks& hooks, Deadline deadline) 
     check_peers(transfer);
     if (transfer.ended()) return;
     const std::string what = describe(transfer);
-    listing.update({what, since, awaited_peers(transfer)});
+    listing.update({what, since, awaited_peers(transfer, config_)});
     if (!deadline && Clock::now() - since > health_.timeout()) {
-      health_.time_out(what, awaited_peers(transfer));
+      health_.time_out(what, awaited_peers(transfer, config_));
       return check_peers(transfer);
     }
     lock.unlock();  // the hooks may run a signal handler that uses the group
@@ -198,33 +198,17 @@ void UcxMessenger::wait_for_sends(WaitHooks& hooks, Clock::time_point deadline) 
   std::unique_lock lock(worker_);
   const std::vector<Pointer> transfers = pending();
   lock.unlock();
-  for (const Pointer& transfer : transfers) {
-    if (transfer->is_send) wait(*transfer, hooks, deadline);
-  }
+  wait_for_sends_among(transfers, hooks, deadline);
 }
 
 // Fails the group if the transfer needs a rank that is gone.
 void UcxMessenger::check_peers(Transfer& transfer) {
   if (health_.healthy() && !transfer.ended()) {
-    std::vector<int> gone = awaited_peers(transfer);
-    const size_t awaited = gone.size();
-    std::erase_if(gone, [&](int rank) { return !links_.is_gone(rank); });
-    // A rank that died could have been the sender. One that left had finished sending.
-    if ((awaited && gone.size() == awaited) ||
-        std::ranges::any_of(gone, [&](int rank) { return health_.has_died(rank); })) {
-      health_.lose(describe(transfer), gone);
-    }
+    const auto is_gone = [&](int rank) { return links_.is_gone(rank); };
+    const std::vector<int> lost = lost_peers(awaited_peers(transfer, config_), health_, is_gone);
+    if (!lost.empty()) health_.lose(describe(transfer), lost);
   }
   if (!health_.healthy() && fail_all()) worker_.wake_sleepers();
-}
-
-std::vector<int> UcxMessenger::awaited_peers(const Transfer& transfer) const {
-  if (transfer.peer != kAnySource) return {transfer.peer};
-  std::vector<int> others;
-  for (int rank = 0; rank < config_.size(); ++rank) {
-    if (rank != config_.rank) others.push_back(rank);
-  }
-  return others;
 }
 
 }  // namespace commbackend::ucx

@@ -60,7 +60,6 @@ class UcxMessenger final : public Messenger {
   void match(const Pointer& receive, int sender, const Offer& offer, Span first_piece);
   void finish_send(const Pointer& send);
   std::vector<Pointer> pending() const;
-  std::vector<int> awaited_peers(const Transfer& transfer) const;
   void check_peers(Transfer& transfer);
 
   Worker& worker_;

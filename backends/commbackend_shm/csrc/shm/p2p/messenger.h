@@ -104,7 +104,6 @@ class ShmMessenger final : public Messenger {
   void sleep(std::unique_lock<std::mutex>& lock, uint32_t doorbell, std::chrono::nanoseconds limit);
   bool wait_slowly(ShmTransfer& transfer, WaitHooks& hooks, Deadline deadline);
   void check_peers(ShmTransfer& transfer);
-  std::vector<int> awaited_peers(const ShmTransfer& transfer) const;
   void notify(int rank);
   void wake(int rank);
   void rouse_peer(const ShmTransfer& transfer);

@@ -170,9 +170,9 @@ bool ShmMessenger::wait_slowly(ShmTransfer& transfer, WaitHooks& hooks, Deadline
       if (transfer.ended()) break;
       if (std::exchange(moved, transfer.moved) != transfer.moved) since = now;
       const std::string what = describe(transfer);
-      listing.update({what, since, awaited_peers(transfer)});
+      listing.update({what, since, awaited_peers(transfer, config_)});
       if (!deadline && now - since > health_.timeout()) {
-        health_.time_out(what, awaited_peers(transfer));
+        health_.time_out(what, awaited_peers(transfer, config_));
         fail_all();
         break;
       }
@@ -212,33 +212,18 @@ void ShmMessenger::wait_for_sends(WaitHooks& hooks, Clock::time_point deadline) 
   std::unique_lock lock(mutex_);
   const std::vector<Pointer> transfers = pending();
   lock.unlock();
-  for (const Pointer& transfer : transfers) {
-    if (transfer->is_send) wait(*transfer, hooks, deadline);
-  }
+  wait_for_sends_among(transfers, hooks, deadline);
 }
 
 // Fails the group if the transfer needs a rank that is gone.
 void ShmMessenger::check_peers(ShmTransfer& transfer) {
-  std::vector<int> gone = awaited_peers(transfer);
-  const size_t awaited = gone.size();
-  std::erase_if(gone, [&](int rank) { return !health_.is_gone(rank); });
-  // A rank that died could have been the sender. One that left had finished sending.
-  const bool lost = (awaited && gone.size() == awaited) ||
-                    std::ranges::any_of(gone, [&](int rank) { return health_.has_died(rank); });
+  const auto is_gone = [&](int rank) { return health_.is_gone(rank); };
+  const std::vector<int> lost = lost_peers(awaited_peers(transfer, config_), health_, is_gone);
   const int peer = transfer.peer;
   progress();  // a peer may have left its last messages behind
-  if (!lost || transfer.ended() || transfer.peer != peer) return;
-  health_.lose(describe(transfer), gone);
+  if (lost.empty() || transfer.ended() || transfer.peer != peer) return;
+  health_.lose(describe(transfer), lost);
   fail_all();
-}
-
-std::vector<int> ShmMessenger::awaited_peers(const ShmTransfer& transfer) const {
-  if (transfer.peer != kAnySource) return {transfer.peer};
-  std::vector<int> others;
-  for (int rank = 0; rank < config_.size(); ++rank) {
-    if (rank != config_.rank) others.push_back(rank);
-  }
-  return others;
 }
 
 }  // namespace commbackend::shm
