@@ -93,11 +93,11 @@ class StandInNCCL:
         return False
 
     def allreduce(self, tensors, options):
-        return self._collective("allreduce", options, tensors, self._sum(tensors[0], options))
+        return self._collective("allreduce", options, tensors, self._combine(tensors[0], options))
 
     def reduce(self, tensors, options):
         is_root = options.rootRank == self._rank
-        steps = self._sum(tensors[0] if is_root else tensors[0].clone(), options)
+        steps = self._combine(tensors[0] if is_root else tensors[0].clone(), options)
         return self._collective("reduce", options, tensors, steps)
 
     def _reduce_scatter_base(self, output, input, options):
@@ -105,7 +105,7 @@ class StandInNCCL:
 
     def reduce_scatter(self, outputs, inputs, options):
         def steps():
-            yield from self._sum(whole := torch.cat(inputs[0]), options)
+            yield from self._combine(whole := torch.cat(inputs[0]), options)
             own = whole.view(self._size, whole.numel() // self._size)[self._rank]
             # NCCL's fault before 2.29.7.
             end = -1 if self._size == 1 and options.reduceOp == dist.ReduceOp.AVG else None
@@ -147,7 +147,14 @@ class StandInNCCL:
         window, self._window = self._window, None
         return self._launch(window, True)
 
-    def _sum(self, tensor, options):
+    def _combine(self, tensor, options):
+        # Gloo's own MIN and MAX can drop a NaN, which `commbackend check` refuses on the CPU.
+        for op, extreme in (dist.ReduceOp.MIN, torch.amin), (dist.ReduceOp.MAX, torch.amax):
+            if options.reduceOp == op:
+                rows = tensor.new_empty(self._size, tensor.numel())
+                yield from self._trade(rows.unbind(), [tensor.view(-1)] * self._size)
+                yield lambda rows=rows, extreme=extreme: tensor.view(-1).copy_(extreme(rows, 0))
+                return
         gloos = c10d.AllreduceOptions()
         is_mean = options.reduceOp == dist.ReduceOp.AVG
         gloos.reduceOp = dist.ReduceOp.SUM if is_mean else options.reduceOp
