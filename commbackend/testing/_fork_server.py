@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from .._setup import registry
+from ._rank import note_inherited_finalizers
 from ._supervisor import supervise
 
 # What the ranks are likely to need if their caller has imported it. DDP and optimizers load the
@@ -73,6 +74,7 @@ def serve(caller: int, preload: list[str]) -> NoReturn:
             importlib.import_module(name)
     # Work that every rank would repeat.
     registry.installed()
+    note_inherited_finalizers()
     gc.freeze()
     requests = socket.socket(fileno=os.dup(0))
     with open(os.devnull) as nothing:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -10,13 +11,22 @@ import sys
 import time
 import traceback
 import unittest
-from typing import IO, NoReturn
+import weakref
+from typing import IO, Any, NoReturn
 
 import torch
 
 from ._job import Job, Outcome, deserialize, serialize
 
 DUMP_SIGNAL = signal.SIGUSR2
+
+_inherited_finalizers: "list[weakref.finalize[Any, Any]]" = []
+
+
+def note_inherited_finalizers() -> None:
+    """For the fork server. Those of its imports only unregister torch's operators, in 50 ms."""
+    callbacks = (each.__callback__ for each in gc.get_objects() if type(each) is weakref.ref)
+    _inherited_finalizers.extend(each for each in callbacks if isinstance(each, weakref.finalize))
 
 
 def live(
@@ -43,6 +53,8 @@ def live(
     code = 0 if outcome.returned else 1
     if job.finalize:
         sys.exit(code)
+    for finalizer in _inherited_finalizers:
+        finalizer.atexit = False
     atexit._run_exitfuncs()  # the rest of the interpreter's shutdown takes long, with torch loaded
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):

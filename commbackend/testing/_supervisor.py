@@ -79,6 +79,7 @@ def supervise(caller: Connection, server: int) -> NoReturn:
                 for rank in ranks:
                     rank.end()
                 caller.send([rank.remains() for rank in ranks])
+                caller.close()  # or the caller would wait while this process's memory is unmapped
             finally:
                 os._exit(0)
     os._exit(1)

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import unittest
+import weakref
 from pathlib import Path
 
 import pytest
@@ -208,3 +209,11 @@ def test_a_skip_hides_no_failure():
 
     with pytest.raises(cb.PeerError, match=r"(?s)rank 1 raised AssertionError.*the reason"):
         run_ranks(rank, 2, "shm")
+
+
+def test_a_ranks_own_finalizers_run_at_its_exit(tmp_path):
+    def rank():
+        weakref.finalize(torch, (tmp_path / "finalized").touch)
+
+    run_ranks(rank, 1)
+    assert (tmp_path / "finalized").exists()
