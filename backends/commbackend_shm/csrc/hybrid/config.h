@@ -42,7 +42,6 @@ class Hosts {
   int host_of(int rank) const { return places_[rank].host; }
   int position_of(int rank) const { return places_[rank].position; }
 
-  int own_host() const { return own_.host; }
   int own_position() const { return own_.position; }
   // The ranks of this host, this one among them.
   const std::vector<int>& neighbours() const { return members_[own_.host]; }

@@ -142,12 +142,13 @@ bool HybridMessenger::wait_for_claim(HybridTransfer& receive, WaitHooks& hooks, 
 
 // Fails the group if the sender may be gone. If the group has failed, the receive gets claimed.
 void HybridMessenger::check_senders(HybridTransfer& receive) {
-  const auto is_gone = [&](int rank) {
-    const std::lock_guard lock(*network_.worker());
-    return !health_.healthy() || network_.links().is_gone(rank);
-  };
-  const std::vector<int> lost =
-      lost_peers(awaited_peers(receive.as_started, config_), health_, is_gone);
+  const std::vector<int> senders = awaited_peers(receive.as_started, config_);
+  std::vector<bool> gone(config_.size(), true);
+  if (const std::lock_guard lock(*network_.worker()); health_.healthy()) {
+    for (const int rank : senders) gone[rank] = network_.links().is_gone(rank);
+  }
+  const auto is_gone = [&](int rank) -> bool { return gone[rank]; };
+  const std::vector<int> lost = lost_peers(senders, health_, is_gone);
   nearby_.make_progress();  // a neighbour may have left its last message behind
   if (lost.empty() || receive.is_claimed()) return;
   health_.lose(describe(receive.as_started), lost);
