@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from tabulate import tabulate
 
 from .._status.finding import printable
-from .._status.report import spans
+from .._status.report import name_spans
 from ..recorder._diff import Comparison, Difference, Finding, Kind
 from ..recorder._entries import Entry, Trait
 from ..recorder._folder import Recording
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(_describe(finding, finding.difference, runs))
     else:
         verdict = "are equal" if _is_conclusive(finding, runs) else "agree as far as is known"
-        print(f"The runs {verdict}: {finding.calls:,} calls on {_ranks(comparison.ranks)}.")
+        print(f"The runs {verdict}: {finding.calls:,} calls on {name_spans(comparison.ranks)}.")
     for note in _notes(finding, runs):
         print(f"Note: {printable(note)}.")
     return int(finding.difference is not None or not _is_conclusive(finding, runs))
@@ -46,7 +46,7 @@ def _is_conclusive(finding: Finding, runs: tuple[Recording, Recording]) -> bool:
 
 
 def _describe(finding: Finding, difference: Difference, runs: tuple[Recording, Recording]) -> str:
-    ranks, call = _ranks([difference.rank, *finding.others]), difference.call
+    ranks, call = name_spans([difference.rank, *finding.others]), difference.call
     line = f", at {call.line}" if call.line else ""
     heading = f"The runs first differ on {ranks} in step {call.step}{line}."
     if difference.kind in (Kind.INPUT, Kind.OUTPUT):
@@ -90,7 +90,7 @@ def _cause(difference: Difference, ranks: str, runs: tuple[Recording, Recording]
 def _notes(finding: Finding, runs: tuple[Recording, Recording]) -> Iterator[str]:
     for run in runs:
         if run.missing:
-            yield f"{run.folder} lacks {_ranks(run.missing)}; copy in the files from every host"
+            yield f"{run.folder} lacks {name_spans(run.missing)}; copy in the files from every host"
     if not finding.is_whole:
         yield "a recording reached its limit, so only the first calls were compared"
     if finding.undigested:
@@ -100,10 +100,6 @@ def _notes(finding: Finding, runs: tuple[Recording, Recording]) -> Iterator[str]
             f"the pickles sent in step {call.step} at {call.line} differ. That does not count, "
             "since equal objects can have different pickles"
         )
-
-
-def _ranks(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 def _call(call: Entry) -> str:

@@ -14,7 +14,7 @@ from .._status.report import spans
 from ..recorder._folder import RankRecording, Recording, file_of
 from ..recorder._replay import Replay
 from .recording import add_ignore_flag, reading_recordings
-from .usage import UsageError, argument_type, parse_path, parse_whole
+from .usage import UsageError, argument_type, parse_path, parse_whole, stop_at_script
 
 _TAKE_A_VALUE = ("--rank", "--ignore")
 
@@ -33,15 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-m", "--module", action="store_true", help="the script is a module, as in python -m")
     add("script")
     add("script_arguments", metavar="...", nargs="*", help="the script's arguments")
-    parse = parser.parse_known_args
-
-    def parse_up_to_script(words: list[str], namespace: argparse.Namespace) -> object:
-        end = _script_index(words) + 1
-        namespace, unknown = parse(words[:end], namespace)
-        namespace.script_arguments = words[end:]
-        return namespace, unknown
-
-    parser.parse_known_args = parse_up_to_script  # type: ignore[assignment, method-assign]
+    stop_at_script(parser, _script_index)
 
 
 def _script_index(words: list[str]) -> int:

@@ -16,7 +16,14 @@ from .._setup.world import default_spec
 from .failures import Failure, report, signal_group
 from .recording import add_record_flags, finishing_the_trace, record_variables
 from .torchrun_settings import check_replaceable, check_values, host_store
-from .usage import UsageError, argument_type, parse_path, parse_whole, require_writable
+from .usage import (
+    UsageError,
+    argument_type,
+    parse_path,
+    parse_whole,
+    require_writable,
+    stop_at_script,
+)
 
 _PLACEMENT_FLAGS = (
     "nnodes",
@@ -70,16 +77,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         torchrun.add_argument(*_spellings(flag), dest=flag, metavar="VALUE")
     for flag in _SWITCHES:
         torchrun.add_argument(*_spellings(flag), dest=flag, action="store_true")
-    parse = parser.parse_known_args
-
-    def parse_up_to_script(words: list[str], namespace: Any) -> Any:
-        # argparse would first try every word as one of its flags, those after the script too.
-        end = _script_index(words) + 1
-        namespace, unknown = parse(words[:end], namespace)
-        namespace.script_arguments = words[end:]
-        return namespace, unknown
-
-    parser.parse_known_args = parse_up_to_script  # type: ignore[assignment, method-assign]
+    stop_at_script(parser, _script_index)
 
 
 @finishing_the_trace

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -50,3 +50,18 @@ def require_writable(path: Path) -> None:
             path.unlink()
     except OSError as error:
         raise UsageError(f"cannot write {str(path)!r}: {error.strerror}") from None
+
+
+def stop_at_script(
+    parser: argparse.ArgumentParser, script_index: Callable[[list[str]], int]
+) -> None:
+    """argparse would first try every word as one of its flags, those after the script too."""
+    parse = parser.parse_known_args
+
+    def parse_up_to_script(words: list[str], namespace: Any) -> Any:
+        end = script_index(words) + 1
+        namespace, unknown = parse(words[:end], namespace)
+        namespace.script_arguments = words[end:]
+        return namespace, unknown
+
+    parser.parse_known_args = parse_up_to_script  # type: ignore[assignment, method-assign]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._status.report import spans
+from .._status.report import name_spans
 
 #: Gives every member's JSON value, by group rank.
 Share = Callable[[Any], list[Any]]
@@ -19,7 +19,7 @@ class Host:
     ranks: tuple[int, ...]
 
     def __str__(self) -> str:
-        return f"{self.name} (rank{'s' * (len(self.ranks) > 1)} {spans(self.ranks)})"
+        return f"{self.name} ({name_spans(self.ranks)})"
 
 
 def group_by_host(share: Share, ranks: Sequence[int]) -> list[Host]:

@@ -9,6 +9,7 @@ from typing import Any
 from torch.distributed import DistStoreError, TCPStore
 
 from .._base.errors import CommError, CommTimeoutError, ConfigError
+from .._network.addresses import family_of
 from . import secret
 
 LOOPBACK = "127.0.0.1"
@@ -25,9 +26,8 @@ def is_loopback(host: str) -> bool:
 
 
 def listen_on_loopback(host: str = LOOPBACK, port: int = 0) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     address = LOOPBACK if host.lower() == "localhost" else host
-    return socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN)
+    return socket.create_server((address, port), family=family_of(host), backlog=socket.SOMAXCONN)
 
 
 def serve_on(listener: socket.socket, timeout: float = 300) -> TCPStore:

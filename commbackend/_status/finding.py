@@ -2,10 +2,10 @@
 
 import statistics
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from .report import PACE_SECONDS, STRAGGLER_SHARE, Group, Report, Wait, ranks_in, spans
+from .report import PACE_SECONDS, STRAGGLER_SHARE, Group, Report, Wait, name_spans, ranks_in
 from .sources import IDLE_SECONDS, Sighting, State
 
 _MOST_DETAILS = 3
@@ -90,14 +90,16 @@ class Job:
         if culprits := sorted(awaited - waiting.keys() or awaited - blocked):
             held = waiting.keys() - set(culprits)
             verb = "is" if len(culprits) == 1 else "are"
-            holding = f"holding up {_name(held)}" if held else "waiting in the background"
-            return _found(culprits, f"{_name(culprits)} {verb} {holding}: {self._where(culprits)}")
+            holding = f"holding up {name_spans(held)}" if held else "waiting in the background"
+            return _found(
+                culprits, f"{name_spans(culprits)} {verb} {holding}: {self._where(culprits)}"
+            )
         circle = set(waiting)
         while (inner := circle & set[int]().union(*(waiting[rank] for rank in circle))) != circle:
             circle = inner
         if circle:
             places = _some(f"rank {rank} in {self._longest(rank)}" for rank in sorted(circle))
-            return _found(circle, f"{_name(circle)} wait for each other: {places}")
+            return _found(circle, f"{name_spans(circle)} wait for each other: {places}")
         call = self._longest(max(waiting, key=lambda rank: not waiting[rank]))
         if self._hiding_waits():
             return _found([], f"no rank is seen to be absent from {call}")
@@ -109,9 +111,9 @@ class Job:
             for wait in report.waits:
                 doing.setdefault(wait.call, []).append(rank)
         calls = sorted(doing, key=lambda call: not call.startswith("trying"))
-        details = _some(f"{_name(doing[call])}: {call}" for call in calls)
+        details = _some(f"{name_spans(doing[call])}: {call}" for call in calls)
         unseen = self.states.keys() - self.reports.keys()
-        more = f". There is no word from {_name(unseen)}" if unseen else ""
+        more = f". There is no word from {name_spans(unseen)}" if unseen else ""
         return _found([], f"the job is connecting ({details}){more}")
 
     def _failure(self) -> Finding | None:
@@ -143,7 +145,7 @@ class Job:
         group, most, late = max(lags, key=lambda lag: bool(lag[2] - ahead))
         culprits = sorted(late - ahead or late)
         verb = "has" if len(culprits) == 1 else "have"
-        text = f"{_name(culprits)} {verb} yet to make call {most} on group {group.name!r}"
+        text = f"{name_spans(culprits)} {verb} yet to make call {most} on group {group.name!r}"
         return _found(culprits, f"{text}: {self._where(culprits)}")
 
     def _straggler(self) -> Finding | None:
@@ -178,7 +180,9 @@ class Job:
                 return _found([], f"no rank is seen to lag in its collectives, but {text}")
             return _found([], "no rank is held up")
         others = self.states.keys() - running.keys()
-        return _found([], f"no rank is seen to wait, and there is no word from {_name(others)}")
+        return _found(
+            [], f"no rank is seen to wait, and there is no word from {name_spans(others)}"
+        )
 
     def _hiding_waits(self) -> Group | None:
         return next((group for group in self.groups.values() if group.hides_waits), None)
@@ -213,13 +217,9 @@ class Job:
         if pronoun and len(alike) == 1:
             return f"{pronoun if len(ranks) == 1 else 'each'} {next(iter(alike))}"
         return _some(
-            f"{'each of ' * (len(members) > 1)}{_name(members)} {text}"
+            f"{'each of ' * (len(members) > 1)}{name_spans(members)} {text}"
             for text, members in alike.items()
         )
-
-
-def _name(ranks: Collection[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 def _some(details: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 #: It is part of the name under which reports are kept, so that releases never misread each other.
@@ -85,6 +85,11 @@ def spans(ranks: Iterable[int]) -> str:
         else:
             runs.append([rank, rank])
     return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in runs)
+
+
+def name_spans(ranks: Collection[int]) -> str:
+    """As in 'ranks 0-3,8'."""
+    return f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}"
 
 
 def ranks_in(text: str) -> list[int]:

@@ -24,15 +24,6 @@ from commbackend.recorder._timeline import Part, clock_offsets, waited_for, writ
 ODD_NAME = 'a "b"\\:\n</script> é'
 
 
-@pytest.fixture
-def alone():
-    world = cb.init("shm")
-    yield world
-    recorder.stop()
-    recorder.reset()
-    world.destroy_process_group()
-
-
 def slices(path):
     trace = json.loads(path.read_text())
     assert trace["otherData"]["format_version"] == 1

@@ -220,15 +220,6 @@ def test_every_call_outlives_sigkill(processes, tmp_path, variable):
     assert calls == [("all_reduce", None)] * 700 + [("barrier", "unfinished")]
 
 
-@pytest.fixture
-def alone():
-    world = cb.init("shm")
-    yield world
-    recorder.stop()
-    recorder.reset()
-    world.destroy_process_group()
-
-
 def test_at_its_limit_it_keeps_the_first_calls_and_the_last(alone, tmp_path, caplog):
     recorder.record(tmp_path, data=[0], limit="64KiB")
     for _ in range(1000):
