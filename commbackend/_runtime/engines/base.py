@@ -33,7 +33,7 @@ class Waiting(NamedTuple):
 
 
 class Engine(abc.ABC):
-    """A group has one for each of its transports. The group's other code never asks which kind."""
+    """A group has one for each of its transports."""
 
     #: How many jobs have been submitted, and have yet to end on the host.
     load = 0
